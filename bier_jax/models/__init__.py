@@ -1,0 +1,1 @@
+"""Linen modules and the import of published weights."""

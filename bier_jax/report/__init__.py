@@ -1,0 +1,1 @@
+"""Plots and the HTML page, from a run folder."""
