@@ -1,0 +1,101 @@
+"""Reads the state dict in a `torch.save` file without PyTorch and without running its code."""
+
+import collections
+import dataclasses
+import pickle
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+import jax.numpy as jnp
+import numpy as np
+
+_STORAGE_TYPES = {
+    "FloatStorage": np.float32,
+    "DoubleStorage": np.float64,
+    "HalfStorage": np.float16,
+    "BFloat16Storage": jnp.bfloat16,
+    "LongStorage": np.int64,
+}
+# What a damaged or foreign file can make the functions here raise.
+READ_ERRORS = (
+    pickle.UnpicklingError,
+    zipfile.BadZipFile,
+    EOFError,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+)
+
+
+@dataclasses.dataclass
+class _Tensor:
+    """Where a tensor lies in a storage, in elements."""
+
+    storage: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def take(self, storage: np.ndarray) -> np.ndarray:
+        # The constructor checks the bounds, which `as_strided` would not.
+        strides = [stride * storage.itemsize for stride in self.strides]
+        offset = self.offset * storage.itemsize
+        return np.ndarray(self.shape, storage.dtype, storage.view(np.uint8).data, offset, strides)
+
+
+class _TensorUnpickler(pickle.Unpickler):
+    """Builds dicts of `_Tensor`, and refuses every other class and function."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.storage_types: dict[str, np.dtype] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and name in _STORAGE_TYPES:
+            return name
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
+            return lambda *arguments: _Tensor(*arguments[:4])
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *_: tensor
+        raise pickle.UnpicklingError(f"it holds {module}.{name}, and only tensors are read")
+
+    def persistent_load(self, identity: Any) -> str:
+        _, storage_type, key = identity[:3]
+        self.storage_types[key] = np.dtype(_STORAGE_TYPES[storage_type])
+        return key
+
+
+def read_state_dict(path: Path) -> dict[str, np.ndarray]:
+    """The tensors in a file of either container: a zip archive, or the stream before it."""
+    tensors, storages = _read_archive(path) if zipfile.is_zipfile(path) else _read_stream(path)
+    if not all(isinstance(tensor, _Tensor) for tensor in tensors.values()):
+        raise ValueError("it is not a plain state dict")
+    return {name: tensor.take(storages[tensor.storage]) for name, tensor in tensors.items()}
+
+
+def _read_archive(path: Path) -> tuple[dict[str, _Tensor], dict[str, np.ndarray]]:
+    with zipfile.ZipFile(path) as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        unpickler = _TensorUnpickler(archive.open(f"{root}/data.pkl"))
+        tensors = unpickler.load()
+        return tensors, {
+            key: np.frombuffer(archive.read(f"{root}/data/{key}"), dtype)
+            for key, dtype in unpickler.storage_types.items()
+        }
+
+
+def _read_stream(path: Path) -> tuple[dict[str, _Tensor], dict[str, np.ndarray]]:
+    with path.open("rb") as file:
+        for _ in ("magic number", "protocol version", "system description"):
+            _TensorUnpickler(file).load()
+        unpickler = _TensorUnpickler(file)
+        tensors = unpickler.load()
+        storages = {}
+        for key in _TensorUnpickler(file).load():
+            dtype, count = unpickler.storage_types[key], int.from_bytes(file.read(8), "little")
+            storages[key] = np.frombuffer(file.read(count * dtype.itemsize), dtype)
+        return tensors, storages
