@@ -1,0 +1,72 @@
+"""Identical files, and what each kind does to a score."""
+
+import collections
+import logging
+from typing import Any
+
+import numpy as np
+
+from bier_jax.data.records import Records, Role
+from bier_jax.data.survey import Survey
+
+log = logging.getLogger(__name__)
+
+_EXAMPLES = 10
+_MEANINGS = {
+    "under_two_labels": "have more than one label, which is label noise",
+    "within_a_scored_class": "lie within a scored class, which inflates the score",
+    "across_query_and_gallery": "are both query and gallery, which inflates the score",
+    "across_training_and_scored": "are both trained on and scored",
+    "within_a_training_class": "repeat within a training class",
+}
+
+
+def content_groups(records: Records, survey: Survey) -> np.ndarray:
+    """For each record, the index of the first one with the same bytes and the same box."""
+    keys = survey.digests
+    if records.boxes is not None:
+        keys = np.hstack([keys, np.ascontiguousarray(records.boxes).view(np.uint8)])
+    rows = np.ascontiguousarray(keys).view(f"V{keys.shape[1]}").ravel()
+    _, first, inverse = np.unique(rows, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+def report_identical(records: Records, groups: np.ndarray, roles: np.ndarray) -> dict[str, Any]:
+    """Counts the groups of identical files among those with a role, in all and by kind."""
+    used = np.flatnonzero(roles)
+    members = collections.defaultdict(list)
+    for index in used[np.bincount(groups[used])[groups[used]] > 1].tolist():
+        members[groups[index]].append(index)
+    by_kind = collections.defaultdict(list)
+    for indices in members.values():
+        for kind in _kinds(records.labels[indices].tolist(), roles[indices].tolist()):
+            by_kind[kind].append(records.paths[indices[:_EXAMPLES]].tolist())
+    report: dict[str, Any] = {"groups": len(members)}
+    for kind, meaning in _MEANINGS.items():
+        if found := by_kind[kind]:
+            report[kind] = {"groups": len(found), "examples": found[:_EXAMPLES]}
+            example = " = ".join(found[0][:2])
+            log.warning("%d groups of identical files %s: %s", len(found), meaning, example)
+    return report
+
+
+def _kinds(labels: list[str], roles: list[int]) -> set[str]:
+    kinds = set()
+    if len(set(labels)) > 1:
+        kinds.add("under_two_labels")
+    if len({role & Role.TRAIN for role in roles}) > 1:
+        kinds.add("across_training_and_scored")
+    sides = collections.defaultdict(list)
+    for label, role in zip(labels, roles, strict=True):
+        part = role & (Role.TRAIN | Role.VALIDATION | Role.TEST)
+        sides[label, part].append(role & (Role.QUERY | Role.GALLERY))
+    for (_, part), found in sides.items():
+        if len(found) < 2:
+            continue
+        if part == Role.TRAIN:
+            kinds.add("within_a_training_class")
+        elif Role.QUERY in found and Role.GALLERY in found:
+            kinds.add("across_query_and_gallery")
+        else:
+            kinds.add("within_a_scored_class")
+    return kinds

@@ -1,0 +1,184 @@
+"""Which images are trained on, which choose the model, and which give the final score."""
+
+import dataclasses
+import hashlib
+import logging
+from typing import Any
+
+import numpy as np
+
+from bier_jax.data.duplicates import content_groups, report_identical
+from bier_jax.data.records import Dataset, Role
+from bier_jax.data.survey import Survey
+from bier_jax.data.tasks import Task, final_tasks, task_for
+from bier_jax.errors import UserError
+
+__all__ = ["Splits", "Task", "make_splits"]
+
+log = logging.getLogger(__name__)
+
+# With fewer classes, too few are left on either side for a score on unseen ones to mean much.
+MIN_CLASSES_TO_SPLIT_BY_CLASS = 20
+TEST_SHARE = 0.25
+_BROKEN_IN_LOG = 20
+_PARTS = {"train": Role.TRAIN, "validation": Role.VALIDATION, "test": Role.TEST}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Splits:
+    """Indices into a data set's records. None is of a broken image."""
+
+    train: np.ndarray
+    validation: Task | None
+    tests: dict[str, tuple[Task, ...]]
+    notes: dict[str, Any]
+    everything: np.ndarray  # all three parts, for fitting a final model after measuring
+
+
+def make_splits(dataset: Dataset, survey: Survey, *, validation_share: float, seed: int) -> Splits:
+    """Follows the data's own split where it has one, and makes the parts that it lacks.
+
+    `seed` picks the validation part only, so that runs with different seeds share a test set.
+    """
+    if not 0 <= validation_share < 1:
+        raise UserError(f"The validation share is {validation_share}. Use 0 up to below 1.")
+    records = dataset.records
+    labels, groups = records.labels, content_groups(records, survey)
+    usable = _skip_broken(dataset, survey)
+    roles = np.where(usable, records.roles, 0).astype(np.uint8)
+    notes: dict[str, Any] = {}
+
+    if not records.has(Role.TEST | Role.VALIDATION).any():
+        roles[usable] = Role.TRAIN
+        roles[_choose_test(np.flatnonzero(usable), labels, groups, notes)] = Role.TEST
+    elif not records.has(Role.TEST).any():
+        notes["test_source"] = "The data names no test part, so its validation part is the test."
+        log.info(notes["test_source"])
+        roles[_having(roles, Role.VALIDATION)] ^= int(Role.VALIDATION | Role.TEST)
+    train, test = _having(roles, Role.TRAIN), _having(roles, Role.TEST)
+    by_class = not set(labels[train].tolist()) & set(labels[test].tolist())
+
+    if validation_share == 0:
+        roles[_having(roles, Role.VALIDATION)] = Role.TRAIN
+    elif not _having(roles, Role.VALIDATION).size:
+        if by_class:
+            held = _hold_out_classes(train, labels, validation_share, seed)
+        else:
+            held = _hold_out_images(train, labels, groups, validation_share, seed)
+        roles[held] = Role.VALIDATION
+        if not held.size:
+            notes["no_validation"] = "There is too little training data to hold any out."
+            log.warning(notes["no_validation"])
+
+    train = _having(roles, Role.TRAIN)
+    if len(np.unique(labels[train])) < 2 or not _classes_with_pairs(labels[train]):
+        raise UserError(
+            f"The training part has {len(train)} images in {len(np.unique(labels[train]))} "
+            "classes. Training needs at least 2 classes, and a class with 2 images."
+        )
+    has_validation = _having(roles, Role.VALIDATION).size > 0
+    validation = task_for(Role.VALIDATION, labels, roles) if has_validation else None
+    tests = final_tasks(labels, roles)
+    notes = {
+        "split": "by class" if by_class else "by image",
+        **notes,
+        **_counts(labels, roles, by_class),
+        "broken_images": [str(records.paths[index]) for index in sorted(survey.broken)],
+        "identical_files": report_identical(records, groups, roles),
+    }
+    return Splits(train, validation, tests, notes, np.flatnonzero(roles))
+
+
+def _having(roles: np.ndarray, role: Role) -> np.ndarray:
+    return np.flatnonzero(roles & int(role))
+
+
+def _skip_broken(dataset: Dataset, survey: Survey) -> np.ndarray:
+    """A mask of the images that can be used."""
+    broken = sorted(survey.broken)
+    is_test = dataset.records.has(Role.TEST)
+    in_test = [index for index in broken if is_test[index]]
+    if in_test and dataset.notes.get("benchmark"):
+        raise UserError(
+            f"{survey.broken[in_test[0]]} A benchmark's test set must be whole, and this one has "
+            f"{len(in_test)} broken. Restore them from the original."
+        )
+    if broken and len(broken) == len(is_test):
+        raise UserError(f"None of the {len(broken)} images can be used. {survey.broken[0]}")
+    for index in broken[:_BROKEN_IN_LOG]:
+        log.warning("Skipping an image. %s", survey.broken[index])
+    if len(broken) > _BROKEN_IN_LOG:
+        log.warning("Skipping %d broken images in all; the results name them.", len(broken))
+    usable = np.ones(len(is_test), bool)
+    usable[broken] = False
+    return usable
+
+
+def _choose_test(
+    pool: np.ndarray, labels: np.ndarray, groups: np.ndarray, notes: dict[str, Any]
+) -> np.ndarray:
+    classes = len(_classes_with_pairs(labels[pool]))
+    if classes >= MIN_CLASSES_TO_SPLIT_BY_CLASS:
+        return _hold_out_classes(pool, labels, TEST_SHARE, seed=None)
+    test = _hold_out_images(pool, labels, groups, TEST_SHARE, seed=None)
+    if not test.size:
+        raise UserError(
+            f"{len(pool)} images in {len(np.unique(labels[pool]))} classes are too few to train "
+            "on and score. Give at least 2 classes of 4 different images each, or "
+            f"{MIN_CLASSES_TO_SPLIT_BY_CLASS} classes of 2."
+        )
+    notes["split_reason"] = (
+        f"Only {classes} classes have two images or more, and a split by class needs "
+        f"{MIN_CLASSES_TO_SPLIT_BY_CLASS}. The split is by image, so the score is for new images "
+        "of known classes."
+    )
+    log.warning(notes["split_reason"])
+    return test
+
+
+def _classes_with_pairs(labels: np.ndarray) -> list[str]:
+    names, sizes = np.unique(labels, return_counts=True)
+    return names[sizes > 1].tolist()
+
+
+def _held_out_count(total: int, share: float) -> int:
+    """About `share` of `total`, but at least 2 on each side; 0 if that cannot be."""
+    return min(max(round(share * total), 2), total - 2) if total >= 4 else 0
+
+
+def _hold_out_classes(
+    pool: np.ndarray, labels: np.ndarray, share: float, seed: int | None
+) -> np.ndarray:
+    """The images of a share of the classes. Classes of one image cannot be scored, and stay."""
+    # Ordering by a hash keeps most classes on their side when others are added.
+    names = sorted(
+        _classes_with_pairs(labels[pool]),
+        key=lambda name: hashlib.sha256(ascii((seed, name)).encode()).digest(),
+    )
+    held = set(names[: _held_out_count(len(names), share)])
+    return pool[[label in held for label in labels[pool].tolist()]]
+
+
+def _hold_out_images(
+    pool: np.ndarray, labels: np.ndarray, groups: np.ndarray, share: float, seed: int | None
+) -> np.ndarray:
+    """A share of each class's images, identical files together; none unless 2 classes give some."""
+    distinct = pool[np.unique(groups[pool], return_index=True)[1]]
+    shuffled = np.random.default_rng([0] if seed is None else [1, seed]).permutation(distinct)
+    by_label = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    classes = np.split(by_label, np.unique(labels[by_label], return_index=True)[1][1:])
+    held = [members[: _held_out_count(len(members), share)] for members in classes]
+    if sum(len(members) > 0 for members in held) < 2:
+        return pool[:0]
+    return pool[np.isin(groups[pool], groups[np.concatenate(held)])]
+
+
+def _counts(labels: np.ndarray, roles: np.ndarray, by_class: bool) -> dict[str, int]:
+    counts, summary = {}, []
+    for name, role in _PARTS.items():
+        members = labels[_having(roles, role)]
+        images, classes = len(members), len(np.unique(members))
+        counts |= {f"{name}_images": images, f"{name}_classes": classes}
+        summary.append(f"{name} {images:,} images of {classes:,} classes")
+    log.info("Split by %s: %s.", "class" if by_class else "image", ", ".join(summary))
+    return counts
