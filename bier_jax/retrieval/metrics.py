@@ -98,9 +98,9 @@ def score_queries(task: Task, queries: np.ndarray) -> QueryScores:
         precision = found / ranks
         table[:, block] = QueryScores(
             first_rank=ranks[:, 0],
-            average_precision_at_r=precision.sum(axis=1, where=within_r) / matches,
+            average_precision_at_r=np.einsum("qr,qr->q", precision, within_r) / matches,
             r_precision=np.count_nonzero(within_r, axis=1) / matches,
-            average_precision=precision.sum(axis=1, where=is_match) / matches,
+            average_precision=np.einsum("qr,qr->q", precision, is_match) / matches,
         )
 
     if len(queries):

@@ -22,7 +22,7 @@ def countable_queries(task: Task, queries: np.ndarray) -> np.ndarray:
         return queries[:0]
     classes = task.gallery_classes
     # Each match costs one pass over the scores; wider vectors save more by symmetry.
-    max_matches = 12 + task.gallery.shape[1] // 20
+    max_matches = 28 + task.gallery.shape[1] // 20
     queries_in_class = np.bincount(classes[queries], minlength=classes[-1] + 1)[classes]
     countable = (task.matches <= max_matches) & (queries_in_class == task.matches + 1)
     # Matches are scored apart from the tiles, so they would not tie with a copy in another class.
@@ -51,7 +51,10 @@ def ranks_by_counting(
         with lock:
             beaten[block] += counts
 
+    @np.errstate()
     def count_row_of_tiles(i: int) -> None:
+        # NumPy copies rows shorter than its buffer before comparing. `errstate` restores the size.
+        np.setbufsize(512)
         for j in range(i, len(blocks)):
             scores = vectors[i] @ vectors[j].T
             if j < len(query_blocks) and classes[j][0] <= classes[i][-1]:
@@ -95,7 +98,7 @@ def _count_along_rows(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
     sums = np.empty(thresholds.shape, np.uint64)
     for threshold, packed_sums in zip(thresholds, sums, strict=True):
         np.greater_equal(scores, threshold[:, None], out=reached[:, :columns])
-        np.add.reduce(reached.view(np.uint64), axis=1, out=packed_sums)
+        np.einsum("ij->i", reached.view(np.uint64), out=packed_sums)
     return sums.view(np.uint8).reshape(*thresholds.shape, 8).sum(axis=2, dtype=np.int64)
 
 

@@ -19,7 +19,8 @@ class Task:
     query_classes: np.ndarray
     gallery_classes: np.ndarray
     query_rows: np.ndarray
-    """Where each query stood in the caller's array."""
+    gallery_rows: np.ndarray
+    """Where each query and each gallery vector stood in the caller's arrays."""
     matches: np.ndarray
     """How many gallery vectors other than the query itself are in each query's class."""
     originals: np.ndarray
@@ -57,9 +58,11 @@ def make_task(
     classes, sizes = _classes_by_size(labels, in_gallery)
     queries, query_classes, query_rows = _arranged(queries, classes[: len(queries)], "embeddings")
     if gallery is None:
-        searched, gallery_classes = queries, query_classes
+        searched, gallery_classes, gallery_rows = queries, query_classes, query_rows
     else:
-        searched, gallery_classes, _ = _arranged(gallery, classes[in_gallery], "gallery vectors")
+        searched, gallery_classes, gallery_rows = _arranged(
+            gallery, classes[in_gallery], "gallery vectors"
+        )
 
     matches = sizes[query_classes] - (gallery is None)
     if not matches.any():
@@ -69,7 +72,14 @@ def make_task(
             "a query and another image to find."
         )
     return Task(
-        queries, searched, query_classes, gallery_classes, query_rows, matches, _originals(searched)
+        queries,
+        searched,
+        query_classes,
+        gallery_classes,
+        query_rows,
+        gallery_rows,
+        matches,
+        _originals(searched),
     )
 
 
