@@ -50,8 +50,9 @@ class Benchmark:
             records = dataclasses.replace(records, boxes=None)
             notes["protocol"] = "cropped"
             notes["not_original"] = (
-                "This copy is not the original: most annotated boxes do not fit its images, so they "
-                "were cropped or resized before. Its figures count as cropped, the easier protocol."
+                "This copy is not the original: most annotated boxes do not fit its images, so "
+                "they were cropped or resized before. Its figures count as cropped, the easier "
+                "protocol."
             )
         return Dataset(records, self.ks, notes)
 

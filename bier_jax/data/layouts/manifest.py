@@ -169,7 +169,8 @@ def _role(row: dict[str, str]) -> Role:
         if (word := row.get(column, "").lower()) not in _BLANK:
             if word not in ROLE_WORDS:
                 raise ValueError(
-                    f"the {column} is '{row[column]}'; use train, validation, test, query or gallery"
+                    f"the {column} is '{row[column]}'; "
+                    "use train, validation, test, query or gallery"
                 )
             role |= ROLE_WORDS[word]
     for column, side in (("is_query", Role.QUERY), ("is_gallery", Role.GALLERY)):
