@@ -1,0 +1,114 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bier_jax import core
+from bier_jax.core.boosting import RULES
+from bier_jax.core.losses import LOSSES
+from tests.core import oracle
+
+SIZES = (2, 3, 4)
+LABELS = np.array([0, 0, 0, 1, 1, 2, 2, 3])
+NAMES = sorted(LOSSES)
+PROXIES = np.random.default_rng(1).normal(size=(5, 9))
+COMBINATIONS = [
+    *((name, rule) for name in NAMES for rule in ("none", "relative")),
+    *((name, "gradient") for name in ("binomial", "contrastive", "triplet")),
+    *((name, rule) for name in ("binomial", "multi_similarity") for rule in ("margin", "released")),
+]
+
+
+def batch(seed):
+    return np.random.default_rng(seed).normal(size=(8, 9))
+
+
+def proxies_for(name):
+    return PROXIES if LOSSES[name]().on_proxies else None
+
+
+def loss_of(x, labels, name, rule, sizes=SIZES):
+    return core.boosted_loss(
+        x, labels, proxies_for(name), group_sizes=sizes, loss=LOSSES[name](), rule=rule
+    )
+
+
+value_and_grad = jax.jit(jax.value_and_grad(loss_of), static_argnums=(2, 3))
+
+
+@pytest.mark.parametrize(("name", "rule"), COMBINATIONS)
+@given(seed=st.integers(0, 10_000))
+def test_loss_equals_the_loop_version(name, rule, seed):
+    x = batch(seed)
+    expected = oracle.metric_loss(x, LABELS, SIZES, name, rule, proxies_for(name))
+    assert value_and_grad(x, LABELS, name, rule)[0] == pytest.approx(expected, rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_gradient_equals_finite_differences_of_the_loop_version(name):
+    x, direction = batch(0), batch(1)
+    ahead, behind = (
+        oracle.metric_loss(x + h * direction, LABELS, SIZES, name, "none", proxies_for(name))
+        for h in (1e-6, -1e-6)
+    )
+    slope = np.sum(value_and_grad(x, LABELS, name, "none")[1] * direction)
+    assert slope == pytest.approx((ahead - behind) / 2e-6, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@given(order=st.permutations(range(8)), scales=st.tuples(*[st.floats(0.01, 100)] * 3))
+def test_loss_ignores_batch_order_and_learner_scale(name, order, scales):
+    x = batch(2)
+    changed = x[order] * np.repeat(scales, SIZES)
+    assert value_and_grad(changed, LABELS[order], name, "relative")[0] == pytest.approx(
+        float(value_and_grad(x, LABELS, name, "relative")[0]), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("rule", sorted(RULES))
+def test_no_gradient_flows_through_the_weights(rule):
+    x = batch(3)
+    alone = jax.grad(loss_of)(x[:, :2], LABELS, "binomial", "none", (2,))
+    together = value_and_grad(x, LABELS, "binomial", rule)[1][:, :2]
+    np.testing.assert_allclose(together, alone / 3, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("rule", ["relative", "gradient"])
+def test_awkward_batches_give_finite_losses_and_gradients(name, rule):
+    x = batch(4)
+    separated = np.tile(np.eye(2)[LABELS % 2], 5)[:, :9] + 0.01
+    cases = [
+        (x, np.arange(8)),
+        (x, np.zeros(8, int)),
+        (np.ones_like(x), LABELS),
+        (x * (np.arange(8) > 1)[:, None], LABELS),
+        (separated, LABELS % 2),
+        (jnp.asarray(x, jnp.bfloat16), LABELS),
+    ]
+    for outputs, labels in cases:
+        value, gradient = value_and_grad(outputs, labels, name, rule)
+        assert value.dtype == jnp.float32
+        chex.assert_tree_all_finite((value, gradient))
+
+
+class OwnLossTest(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_a_users_pair_loss_is_boosted_by_its_own_derivative(self):
+        loss = core.pairwise(lambda s, y: jnp.where(y, (s - 1) ** 2, jnp.maximum(s - 0.5, 0)))
+        boosted = self.variant(
+            lambda x: core.boosted_loss(x, LABELS, group_sizes=SIZES, loss=loss, rule="gradient")
+        )
+        expected = oracle.metric_loss(batch(5), LABELS, SIZES, "contrastive", "gradient")
+        assert boosted(batch(5)) == pytest.approx(expected, rel=1e-4)
+
+
+def test_triplet_loss_builds_no_batch_cubed_array():
+    size = 512
+    program = value_and_grad.lower(
+        jnp.ones((size, 9)), jnp.arange(size) // 4, "triplet", "gradient"
+    )
+    assert program.compile().memory_analysis().temp_size_in_bytes < 40 * 4 * size**2
