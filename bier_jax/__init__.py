@@ -1,1 +1,42 @@
+"""Image embeddings for retrieval: Boosting Independent Embeddings Robustly, in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from bier_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from bier_jax.api import load, train
+    from bier_jax.config import default_config, load_config
+    from bier_jax.core.losses import register_loss
+    from bier_jax.models.backbones import register_backbone
+    from bier_jax.retrieval.metrics import retrieval_metrics
+
 __version__ = "0.1.0"
+__all__ = [
+    "UserError",
+    "default_config",
+    "load",
+    "load_config",
+    "register_backbone",
+    "register_loss",
+    "retrieval_metrics",
+    "train",
+]
+
+# Imported on first use, so that `bier --help` and scoring do not wait for JAX.
+_HOMES = {
+    "default_config": "config",
+    "load": "api",
+    "load_config": "config",
+    "register_backbone": "models.backbones",
+    "register_loss": "core.losses",
+    "retrieval_metrics": "retrieval.metrics",
+    "train": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bier_jax' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"bier_jax.{_HOMES[name]}"), name)

@@ -11,6 +11,10 @@ class UserError(Exception):
     """A mistake in the input. The message names the cause and the mend, in a line or two."""
 
 
+class Diverged(UserError):
+    """Training reached values that are not finite."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """The error for a name that is not among `known`, with the nearest one that is."""
     names = sorted(known)

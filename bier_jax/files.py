@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,10 @@ from typing import Any
 import platformdirs
 from etils import epath
 
+from bier_jax.errors import UserError
+
 PathLike = str | os.PathLike[str]
+_REBUILT_CACHES = ("compiled", "features", "pixels", "surveys")
 
 
 def cache_dir(kind: str = "") -> Path:
@@ -19,6 +23,18 @@ def cache_dir(kind: str = "") -> Path:
     folder = Path(os.environ.get("BIER_CACHE") or platformdirs.user_cache_dir("bier_jax")) / kind
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def cache_sizes() -> dict[Path, int]:
+    """The bytes in each kind of cache."""
+    folders = map(cache_dir, (*_REBUILT_CACHES, "datasets"))
+    return {at: sum(f.stat().st_size for f in at.rglob("*") if f.is_file()) for at in folders}
+
+
+def clear_caches() -> None:
+    """Deletes what a run can rebuild without the network."""
+    for kind in _REBUILT_CACHES:
+        shutil.rmtree(cache_dir(kind))
 
 
 @contextlib.contextmanager
@@ -32,6 +48,14 @@ def atomic(path: PathLike) -> Iterator[epath.Path]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_output(path: PathLike, suffix: str = "") -> None:
+    """Refuses, before any slow work, a place where the result could not or should not go."""
+    target = epath.Path(path)
+    if target.is_dir() or not target.name.lower().endswith(suffix):
+        raise UserError(f"Cannot write to {path}. Give the name of a {suffix or 'new'} file.")
+    target.parent.mkdir(parents=True, exist_ok=True)
 
 
 def write_json(path: PathLike, value: Any) -> None:

@@ -1,0 +1,132 @@
+"""The public functions. Each imports only what it needs, since start-up time counts."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from bier_jax import files
+from bier_jax.errors import UserError
+from bier_jax.files import PathLike
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
+    from bier_jax.retrieval.embedder import Embedder
+    from bier_jax.retrieval.embeddings_file import Embeddings
+
+
+def load(model: PathLike, *, learners: int | None = None, precision: str = "auto") -> "Embedder":
+    """Opens a run folder, a `model/` folder or a pretrained backbone by name.
+
+    Args:
+        model: the folder or name.
+        learners: keeps only the first learners, for shorter vectors.
+        precision: "float32", "bfloat16", or "auto": bfloat16 on an accelerator.
+    """
+    from bier_jax.retrieval.embedder import Embedder
+
+    return Embedder(model, learners=learners, precision=precision)
+
+
+def train(config: "ConfigDict | PathLike", workdir: PathLike) -> dict[str, Any]:
+    """Trains a config, or a config file's, in `workdir` and returns the results.
+
+    Called again with the same `workdir`, it continues.
+    """
+    import jax
+
+    from bier_jax.config import load_config, validated
+    from bier_jax.training import run, run_folder
+
+    settings = load_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
+    folder = run_folder.resolve(workdir)
+    results, is_new = run.train(validated(settings), folder)
+    if jax.process_index() == 0 and (is_new or not (folder / "report.html").exists()):
+        report(folder)
+    return results
+
+
+def compare(
+    config: "ConfigDict", variants: Mapping[str, dict[str, Any]], workdir: PathLike, **options: Any
+) -> list[dict[str, Any]]:
+    """Runs a comparison, and writes `comparison.json` and `comparison.png` in `workdir`."""
+    from bier_jax.report.comparison import plot_comparison
+    from bier_jax.training import compare, run_folder
+
+    folder = run_folder.resolve(workdir)
+    rows = compare.compare(config, variants, folder, **options)
+    plot_comparison(rows, folder / "comparison.png")
+    return rows
+
+
+def prepare(config: "ConfigDict", out: PathLike) -> None:
+    """Writes the config's data as a TFDS ArrayRecord data set."""
+    from bier_jax.config import data_source
+    from bier_jax.data import prepare, sources
+
+    prepare.prepare(sources.read_dataset(**data_source(config.data)), out)
+
+
+def report(run: PathLike) -> str:
+    """Writes a run's `report.html`, and returns its path."""
+    from bier_jax.report.page import write_report
+
+    return str(write_report(run))
+
+
+def embed(embedder: "Embedder", paths: Sequence[str], out: PathLike) -> dict[str, Any]:
+    """Writes the vectors of files, folders or manifests to `out`, and returns a summary."""
+    from bier_jax.data.sources import list_images
+    from bier_jax.retrieval.embeddings_file import save_embeddings
+
+    files.check_output(out, ".npz")
+    found, broken = embedder.embed_records(list_images(paths))
+    save_embeddings(out, found)
+    return {"images": len(found.vectors), "width": embedder.width, "broken": len(broken)}
+
+
+def search(
+    embedder: "Embedder", gallery: PathLike, images: Sequence[str], k: int, page: str | None
+) -> list[dict[str, Any]]:
+    """The `k` nearest gallery images of each image, as `{"query": ..., "matches": [...]}`."""
+    from bier_jax.data.sources import list_images
+    from bier_jax.retrieval.embedder import matches
+
+    stored = embedder.open_gallery(gallery)
+    queries, _ = embedder.embed_records(list_images(images))
+    assert queries.paths is not None
+    found = zip(queries.paths, matches(queries.vectors, stored, k), strict=True)
+    results = [{"query": str(path), "matches": nearest} for path, nearest in found]
+    if page:
+        from bier_jax.report.search_page import write_search_page
+
+        files.check_output(page, ".html")
+        write_search_page(page, results)
+    return results
+
+
+def evaluate_embeddings(
+    embeddings: PathLike, gallery: PathLike | None, *, learners: int | None, **options: Any
+) -> dict[str, Any]:
+    """Scores stored vectors; `options` are those of `retrieval_metrics`."""
+    from bier_jax.retrieval.embeddings_file import load_embeddings
+    from bier_jax.retrieval.scoring import first_learners, score
+
+    def read(path: PathLike) -> "Embeddings":
+        return first_learners(load_embeddings(path), learners)
+
+    return score(read(embeddings), read(gallery) if gallery else None, **options)
+
+
+def evaluate_model(
+    embedder: "Embedder", model: PathLike, data: str | None, **options: Any
+) -> dict[str, Any]:
+    """Scores a model on every class of `data`, or else on its own run's test set."""
+    from bier_jax.retrieval import evaluation
+
+    if data:
+        return evaluation.on_data(embedder, data, **options)
+    record = evaluation.run_record(model)
+    if record is None:
+        raise UserError(f"{model} is not in a run folder, so it has no test set. Give --data.")
+    return evaluation.on_test_set(embedder, record, **options)

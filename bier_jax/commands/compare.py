@@ -1,0 +1,82 @@
+"""Compare variants of a config: tuned alike on validation classes, over several seeds."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from bier_jax.commands import options, output
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_config(parser)
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    parser.add_argument(
+        "--variant",
+        metavar="'NAME KEY=VALUE ...'",
+        help="a named variant; the first is the reference. By default, the file's get_variants()",
+        **repeated,
+    )
+    parser.add_argument("--grid", metavar="KEY=A,B", help="a variant for each value", **repeated)
+    parser.add_argument(
+        "--tune", metavar="KEY=A,B", help="values that each variant tries on validation", **repeated
+    )
+    parser.add_argument("--seeds", type=int, default=3, help="how many seeds (default: 3)")
+    parser.add_argument(
+        "--folds",
+        type=int,
+        default=1,
+        help="how many draws of validation classes a tuning trial is averaged over (default: 1)",
+    )
+    parser.add_argument(
+        "--validation-only", action="store_true", help="leave the test classes unscored"
+    )
+    parser.add_argument("--workdir", metavar="DIR", help="runs/compare-CONFIG by default")
+    options.add_json(parser)
+
+
+def run(args: Namespace) -> None:
+    from bier_jax import api
+    from bier_jax.training.variants import read_variants
+
+    base = options.config_of(args)
+    variants, tuning = read_variants(args.config, args.variant, args.grid, args.tune)
+    workdir = args.workdir or Path("runs", f"compare-{Path(args.config.replace('.py:', '-')).stem}")
+    rows = api.compare(
+        *(base, variants, workdir),
+        tuning=tuning,
+        seeds=args.seeds,
+        folds=args.folds,
+        score_test=not args.validation_only,
+    )
+    print(json.dumps(rows) if args.json else output.table([HEADER, *map(_cells, rows)]))
+
+
+HEADER = (
+    "variant",
+    "Recall@1",
+    "MAP@R",
+    "diff. Recall@1",
+    "diff. MAP@R",
+    "learners",
+    "corr.",
+    "tuned",
+)
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    def percent(estimate: dict[str, Any] | None, sign: str = "") -> str:
+        if estimate is None:
+            return ""
+        spread = "" if estimate["interval"] is None else f" ± {100 * estimate['interval']:.2f}"
+        return f"{100 * estimate['mean']:{sign}.2f}{spread}"
+
+    correlation = row["learner_correlation"]
+    return [
+        row["name"],
+        *(percent(row[key]) for key in ("recall@1", "map@r")),
+        *(percent(row["difference"].get(key), "+") for key in ("recall@1", "map@r")),
+        " ".join(f"{100 * recall:.1f}" for recall in row["learner_recall@1"]),
+        "" if correlation is None else f"{correlation:.3f}",
+        " ".join(f"{key.rpartition('.')[2]}={value}" for key, value in row["tuned"].items()),
+    ]

@@ -1,0 +1,18 @@
+"""Write a model as ONNX or StableHLO, and check the file against the model."""
+
+from argparse import ArgumentParser, Namespace
+
+from bier_jax.commands import options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument("--format", choices=("onnx", "stablehlo"), default="onnx")
+    parser.add_argument("--out", required=True, metavar="FILE")
+
+
+def run(args: Namespace) -> None:
+    embedder = options.embedder_of(args)
+    embedder.export(args.out, args.format)
+    side = embedder.model.extractor.resize
+    print(f"{args.out}: uint8 (batch, {side}, {side}, 3) to float32 (batch, {embedder.width}).")

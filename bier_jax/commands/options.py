@@ -1,0 +1,53 @@
+"""Options that several commands share."""
+
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bier_jax.retrieval.embedder import Embedder
+
+
+def add_config(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--config", required=True, metavar="FILE[:RECIPE]", help="such as configs/folder.py"
+    )
+    parser.epilog = "Any setting can be changed with --config.KEY=VALUE: --config.train.steps=100."
+
+
+def config_of(args: Namespace) -> Any:
+    from bier_jax.config import load_config
+
+    return load_config(args.config, args.changes)
+
+
+def add_model(parser: ArgumentParser, alternatives: Any = None) -> None:
+    (alternatives or parser).add_argument(
+        "--model",
+        required=alternatives is None,
+        metavar="DIR",
+        help="a run folder, a model/ folder, or a backbone such as facebook/dinov2-small",
+    )
+    parser.add_argument("--learners", type=int, metavar="N", help="keep only the first N learners")
+    parser.add_argument(
+        "--precision",
+        choices=("auto", "float32", "bfloat16"),
+        default="auto",
+        help="auto is bfloat16 on an accelerator and float32 on a CPU",
+    )
+    parser.add_argument(
+        "--register", metavar="FILE", help="the config file that registers the model's backbone"
+    )
+
+
+def embedder_of(args: Namespace) -> "Embedder":
+    from bier_jax import api
+
+    if args.register:
+        from bier_jax.config import run_config_file
+
+        run_config_file(args.register)
+    return api.load(args.model, learners=args.learners, precision=args.precision)
+
+
+def add_json(parser: Any) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")

@@ -1,0 +1,13 @@
+"""Write a run's HTML report."""
+
+from argparse import ArgumentParser, Namespace
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="the run folder")
+
+
+def run(args: Namespace) -> None:
+    from bier_jax import api
+
+    print(api.report(args.folder))

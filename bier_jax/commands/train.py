@@ -1,0 +1,30 @@
+"""Train a model and score it on unseen classes. Started again, a run continues."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from bier_jax.commands import options, output
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_config(parser)
+    parser.add_argument("--workdir", metavar="DIR", help="the run folder; runs/CONFIG by default")
+    options.add_json(parser)
+    hosts = parser.add_argument_group("several hosts")
+    hosts.add_argument("--distributed", action="store_true", help="join a TPU pod or Slurm job")
+    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="or give the first process's")
+    hosts.add_argument("--processes", type=int, metavar="N", help="how many there are")
+    hosts.add_argument("--process-id", type=int, metavar="I", help="and which this is, from 0")
+
+
+def run(args: Namespace) -> None:
+    config = options.config_of(args)
+    from bier_jax import api, mesh
+
+    cluster = (args.coordinator, args.processes, args.process_id)
+    if args.distributed or cluster != (None, None, None):
+        mesh.start_distributed(*cluster)
+    workdir = args.workdir or Path("runs", Path(args.config.replace(".py:", "-")).stem)
+    results = api.train(config, workdir)
+    if mesh.host_share()[0] == 0:
+        output.print_results(results, args.json)

@@ -1,0 +1,55 @@
+"""BIER's initialisation: a diversity loss minimised over `W` alone, on fixed features."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax import Array
+
+from bier_jax import core
+from bier_jax.training.objective import diversity_loss
+
+_BATCH_SIZE = 256
+_LAMBDA_W = 100.0
+# The loss is a mean over W's columns, so the rate grows with their number.
+_RATE_PER_COLUMN = 2e-4
+
+
+def decorrelate(
+    kernel: np.ndarray,
+    inputs: np.ndarray,
+    key: Array,
+    *,
+    loss: str,
+    group_sizes: Sequence[int],
+    steps: int,
+) -> np.ndarray:
+    """`kernel` after `steps` of SGD with momentum.
+
+    Keep `steps` small: run to convergence, the activation loss moves `W` into the features'
+    weakest directions, where the learners correlate again.
+    """
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(1.0), optax.sgd(_RATE_PER_COLUMN * kernel.shape[1], 0.9)
+    )
+
+    @jax.jit
+    def run(kernel: Array, inputs: Array, key: Array) -> Array:
+        regressor_key, batch_key = jax.random.split(key)
+        head: dict[str, Any] = {"kernel": kernel}
+        if loss == "adversarial":
+            head["regressors"] = core.init_regressors(regressor_key, group_sizes=group_sizes)
+
+        def step(number: Array, state: Any) -> Any:
+            head, moments = state
+            step_key = jax.random.fold_in(batch_key, number)
+            batch = inputs[jax.random.randint(step_key, (_BATCH_SIZE,), 0, len(inputs))]
+            slope = jax.grad(diversity_loss, argnums=1)(loss, head, batch, group_sizes, _LAMBDA_W)
+            updates, moments = optimizer.update(slope, moments)
+            return optax.apply_updates(head, updates), moments
+
+        return jax.lax.fori_loop(0, steps, step, (head, optimizer.init(head)))[0]["kernel"]
+
+    return np.asarray(run(kernel, inputs, key))

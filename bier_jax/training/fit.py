@@ -1,0 +1,163 @@
+"""One fit of a model to some rows of a problem: its start, its batches and its models."""
+
+import concurrent.futures
+import contextlib
+import logging
+from collections.abc import Generator
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from bier_jax import mesh
+from bier_jax.data.sampler import BalancedSampler
+from bier_jax.retrieval.model import Model
+from bier_jax.training import plan
+from bier_jax.training.decorrelate import decorrelate
+from bier_jax.training.problem import Problem
+from bier_jax.training.step import Batch, Constants, State, map_features, weights_of
+from bier_jax.training.whitening import Start, Whitening, plain_start
+
+logger = logging.getLogger(__name__)
+
+_DECORRELATION_SAMPLE = 20_000
+
+
+class Fit:
+    """Trains on `rows` under a schedule of `steps`. `loop.run` drives it."""
+
+    def __init__(self, config: ConfigDict, problem: Problem, rows: np.ndarray, steps: int) -> None:
+        self.config, self.problem, self.rows, self.steps = config, problem, rows, steps
+        self.devices = problem.devices
+        self.trainer = plan.make_trainer(config, self.devices)
+        labels = problem.dataset.records.labels[rows]
+        self.classes = np.unique(labels, return_inverse=True)[1].astype(np.int32)
+        self.sampler = BalancedSampler(
+            *(self.classes, config.train.batch_size, config.train.per_class),
+            seed=config.seed,
+            devices=self.devices.count,
+        )
+        self._resident = config.model.frozen or problem.store.mode == "device"
+        features = sum(problem.feature_widths)
+        projection = (features, features) if config.head.shrinkages else (features,)
+        shapes = ((features,), projection, (features, config.model.width))
+        self.start = Start(*(np.zeros(shape, np.float32) for shape in shapes))
+        self._shapes = jax.eval_shape(self._initial_state, problem.variables, self.start.kernel)
+        # The step compiles while features are computed and the head's start is found.
+        compiler = concurrent.futures.ThreadPoolExecutor(1)
+        self.compiled_step = compiler.submit(self._lower().compile)
+        compiler.shutdown(wait=False)
+
+    def state_like(self) -> State:
+        """The state's shapes and shardings."""
+        return jax.tree.map(
+            lambda leaf, to: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=to),
+            *(self._shapes, self.trainer.shardings(self._shapes)),
+        )
+
+    def begin(self, shrinkage: float | None) -> tuple[State, float | None]:
+        """The first state, and its shrinkage: the one given, or else the best on validation."""
+        config, features = self.config, self.problem.features[self.rows]
+        if config.head.shrinkages:
+            start, shrinkage = self._whitened_start(features, shrinkage)
+        else:
+            start = plain_start(features, config.model.width, config.seed)
+        if config.diversity.init != "none" and config.model.learners > 1:
+            sample = np.random.default_rng(config.seed).permutation(len(features))
+            inputs = map_features(features[sample[:_DECORRELATION_SAMPLE]], *start[:2])
+            kernel = decorrelate(
+                *(start.kernel, np.asarray(inputs), jax.random.key(config.seed)),
+                loss=config.diversity.init,
+                group_sizes=self.trainer.objective.group_sizes,
+                steps=config.diversity.init_steps,
+            )
+            start = start._replace(kernel=kernel)
+        self.start = mesh.from_first_host(start)
+        shardings = self.trainer.shardings(self._shapes)
+        build = jax.jit(self._initial_state, out_shardings=shardings)
+        variables = {} if config.model.frozen else self.problem.variables
+        return build(variables, self.start.kernel), shrinkage
+
+    def constants(self) -> Constants:
+        return self.devices.place(self._constants())
+
+    def batches(self, first: int, last: int) -> Generator[Batch, None, None]:
+        """The batches of the steps from `first` up to `last`. Each host reads only its share."""
+        devices, store = self.devices, self.problem.store
+
+        def own(step: int) -> np.ndarray:
+            return devices.own_rows(self.sampler(step))
+
+        if not self._resident:
+            stream = store.stream(lambda step: self.rows[own(step)], first, last)
+            with contextlib.closing(stream):
+                for step, pixels in enumerate(stream, first):
+                    labels = self.classes[own(step)]
+                    yield Batch(devices.join_rows(pixels), None, devices.join_rows(labels))
+            return
+        if self.config.model.frozen:
+            mapped = map_features(self.problem.features[self.rows], *self.start[:2])
+            source, rows = devices.place(mapped), np.arange(len(self.rows))
+        else:
+            source, rows = self.problem.resident_pixels, self.rows
+        for step in range(first, last):
+            chosen = own(step)
+            indices = devices.join_rows(rows[chosen].astype(np.int32))
+            yield Batch(source, indices, devices.join_rows(self.classes[chosen]))
+
+    def weights(self, state: State) -> dict[str, Any]:
+        """A host copy of the weights that a model is made from."""
+        return self.devices.to_host(state.average or weights_of(state))
+
+    def model(self, weights: dict[str, Any]) -> Model:
+        tuned = {name: weights[name] for name in ("params", "batch_stats")}
+        variables = self.problem.variables if self.config.model.frozen else tuned
+        return self._model(variables, self.start.head(weights["kernel"]))
+
+    def _model(self, variables: dict[str, Any], head: dict[str, Any]) -> Model:
+        extractor, groups = self.problem.reader.extractor, self.trainer.objective.group_sizes
+        return Model(extractor, variables, head, groups, self.config.model.weighting)
+
+    def _whitened_start(self, features: np.ndarray, shrinkage: float | None) -> tuple[Start, float]:
+        options = self.config.head.shrinkages
+        whitening = Whitening(features, self.classes)
+
+        def start_at(shrinkage: float) -> Start:
+            return whitening.start(shrinkage, self.trainer.objective.group_sizes, self.config.seed)
+
+        if shrinkage is None and (len(options) == 1 or self.problem.splits.validation is None):
+            shrinkage = options[len(options) // 2]
+        if shrinkage is not None:
+            return start_at(shrinkage), shrinkage
+
+        def validated(shrinkage: float) -> tuple[float, float, Start]:
+            start = start_at(shrinkage)
+            model = self._model(self.problem.variables, start.head(start.kernel))
+            return self.problem.validate(model)["map@r"], shrinkage, start
+
+        _, best, start = max(map(validated, options), key=lambda found: found[0])
+        logger.info("Whitening validates best with a shrinkage of %g.", best)
+        return start, best
+
+    def _initial_state(self, variables: dict[str, Any], kernel: Any) -> State:
+        head = plan.initial_head(self.trainer, kernel, self.classes.max() + 1, self.config.seed)
+        return self.trainer.initial_state(variables, head)
+
+    def _constants(self) -> Constants:
+        config = self.config
+        fixed_map = (None, None) if config.model.frozen else self.start[:2]
+        rates, lambda_div = plan.make_rates(config, self.steps), config.diversity.lambda_div
+        return Constants(np.int32(config.seed), rates, np.float32(lambda_div), *fixed_map)
+
+    def _lower(self) -> Any:
+        size, store = self.sampler.batch_size, self.problem.store
+        indices = jax.ShapeDtypeStruct((size,), np.int32)
+        if self.config.model.frozen:
+            source = jax.ShapeDtypeStruct((len(self.rows), len(self.start.kernel)), np.float32)
+        else:
+            images = len(store.records) if self._resident else size
+            source = jax.ShapeDtypeStruct((images, *store.geometry.shape), np.uint8)
+        batch = Batch(source, indices if self._resident else None, indices)
+        step = self.trainer.jit(self._shapes, resident=self._resident)
+        return step.lower(self._shapes, self._constants(), batch)

@@ -1,0 +1,131 @@
+"""A whole run: choose a model on validation, score the test set once, and write the folder."""
+
+import contextlib
+import dataclasses
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from bier_jax import files, mesh
+from bier_jax.errors import UserError
+from bier_jax.retrieval import scoring
+from bier_jax.retrieval.embeddings_file import save_embeddings
+from bier_jax.retrieval.model_file import save_model
+from bier_jax.training import loop, plan, run_folder
+from bier_jax.training.fit import Fit
+from bier_jax.training.loop import Fitted
+from bier_jax.training.problem import Problem
+
+logger = logging.getLogger(__name__)
+
+
+def select(config: ConfigDict, problem: Problem, folder: epath.Path | None = None) -> Fitted:
+    """Fits on the training part, and keeps what is best on the validation part."""
+    if config.train.steps == 0:
+        validation = problem.untrained_validation if problem.splits.validation else None
+        return Fitted(problem.untrained, None, validation, None)
+    return _fit(config, problem, problem.splits.train, folder, None)
+
+
+def refit(
+    config: ConfigDict, problem: Problem, chosen: Fitted, folder: epath.Path | None = None
+) -> Fitted:
+    """Fits again with the choices of `chosen`, on the further images that `train.refit` names."""
+    splits, rows = problem.splits, problem.splits.train
+    if config.train.refit == "all":
+        rows = splits.everything
+    elif config.train.refit == "training" and splits.validation:
+        rows = np.union1d(rows, scoring.rows_of(splits.validation))
+    if chosen.step is None or len(rows) == len(splits.train):
+        return chosen
+    logger.info("Fitting again on %d images, up to step %d.", len(rows), chosen.step)
+    return chosen._replace(model=_fit(config, problem, rows, folder, chosen).model)
+
+
+def _fit(
+    config: ConfigDict,
+    problem: Problem,
+    rows: np.ndarray,
+    folder: epath.Path | None,
+    like: Fitted | None,
+) -> Fitted:
+    fit = Fit(config, problem, rows, plan.run_length(config, len(problem.splits.train)))
+    if folder is None:
+        return loop.run(fit, like=like)
+    from bier_jax.training.journal import Journal  # Orbax loads while the step compiles.
+
+    journal = Journal(folder, "refit", fit.steps) if like else Journal(folder)
+    with contextlib.closing(journal):
+        return loop.run(fit, journal, like=like)
+
+
+def train(config: ConfigDict, folder: epath.Path) -> tuple[dict[str, Any], bool]:
+    """The run's results, and whether this call produced them. Started again, a run continues."""
+    mesh.enable_compilation_cache()
+    devices, writes = mesh.Devices.first(), jax.process_index() == 0
+    plan.make_trainer(config, devices)
+    with contextlib.ExitStack() as held:
+        with mesh.failing_together():
+            if writes:
+                held.enter_context(run_folder.exclusive(folder))
+            record = run_folder.read_record(folder, config.to_dict())
+            done = folder / "results.json"
+            before = files.read_json(done) if record and done.exists() else None
+        problem = Problem.open(config, devices)
+        steps = plan.run_length(config, len(problem.splits.train))
+        extended_from = _check_continuation(folder, record, problem, steps)
+        if before and before["steps"] == steps:
+            logger.info("The run in %s is finished. Give a larger train.steps to go on.", folder)
+            return before, False
+        if writes:
+            data_id = problem.store.survey.content_id
+            run_folder.write_record(folder, config.to_dict(), data_id, steps, extended_from)
+        chosen = select(config, problem, folder)
+        final = refit(config, problem, chosen, folder)
+        # A model that has seen the test classes cannot be scored on them.
+        scored = chosen if config.train.refit == "all" else final
+        metrics, sides = problem.test(scored.model, per_learner=True)
+        results = metrics | {
+            "untrained": problem.test(problem.untrained)[0],
+            "kept": "backbone" if chosen.step is None else "trained",
+            "best_step": chosen.step,
+            "steps": steps,
+            "extended_from": extended_from,
+            "shrinkage": chosen.shrinkage,
+            "refit": config.train.refit if final is not chosen else "none",
+            "data": problem.dataset.notes | problem.splits.notes,
+        }
+        if chosen.validation:
+            results["validation"] = chosen.validation
+            results["untrained_validation"] = problem.untrained_validation
+        if writes:
+            model_id = save_model(folder / "model", final.model)
+            made_by = model_id if scored is final else f"{model_id} before its refit"
+            for name, side in zip(("embeddings.npz", "gallery.npz"), sides, strict=True):
+                if side is not None:
+                    save_embeddings(folder / name, dataclasses.replace(side, model_id=made_by))
+            files.write_json(done, results)
+        return results, writes
+
+
+def _check_continuation(
+    folder: epath.Path, record: dict[str, Any] | None, problem: Problem, steps: int
+) -> list[int]:
+    """The lengths that this run had before it was given more steps."""
+    if record is None:
+        return []
+    if record["data_id"] != problem.store.survey.content_id:
+        raise UserError(
+            f"The images or labels have changed since the run in {folder} began. "
+            "Choose another --workdir."
+        )
+    if steps < record["steps"]:
+        raise UserError(
+            f"The run in {folder} has {record['steps']} steps and cannot be shortened to {steps}. "
+            "Choose another --workdir."
+        )
+    return record["extended_from"] + [record["steps"]] * (steps > record["steps"] > 0)

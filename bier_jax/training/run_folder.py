@@ -1,0 +1,165 @@
+"""A run's folder: who may write to it, which config it belongs to, and its metrics log."""
+
+import contextlib
+import importlib.metadata
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+from etils import epath
+
+from bier_jax import __version__, files
+from bier_jax.config import flatten
+from bier_jax.errors import UserError, check_format_version
+
+FORMAT_VERSION = 1
+LEASE_SECONDS = 60
+# The run's length, the intervals, the device layout and where the same data lies.
+MAY_CHANGE = {
+    *("train.steps", "train.log_every", "train.validate_every", "train.checkpoint_every"),
+    *("cpu_advice", "train.shard_parameters", "model.remat", "data.store", "data.root"),
+}
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
+
+
+def resolve(folder: files.PathLike) -> epath.Path:
+    return epath.Path(folder if "://" in str(folder) else Path(folder).expanduser().resolve())
+
+
+@contextlib.contextmanager
+def exclusive(folder: epath.Path) -> Iterator[None]:
+    """Holds the folder for this process, or says which other run does."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (_lease if "://" in str(folder) else _lock)(folder / ".owner"):
+        yield
+
+
+def _sign(owner: epath.Path) -> None:
+    files.write_json(owner, {"run": f"process {os.getpid()} on {socket.gethostname()}"})
+
+
+def _in_use(owner: epath.Path) -> UserError:
+    run = files.read_json(owner)["run"] if owner.exists() else "just starting"
+    return UserError(f"Another run ({run}) is using {owner.parent}. Choose another --workdir.")
+
+
+@contextlib.contextmanager
+def _lock(owner: epath.Path) -> Iterator[None]:
+    try:
+        held = filelock.FileLock(os.fspath(owner.parent / ".lock")).acquire(timeout=0)
+    except filelock.Timeout:
+        raise _in_use(owner) from None
+    with held:
+        _sign(owner)
+        yield
+
+
+@contextlib.contextmanager
+def _lease(owner: epath.Path) -> Iterator[None]:
+    """Buckets have no locks, so the owner signs again and again while it lives."""
+    if owner.exists():
+        signed = owner.stat().mtime
+        time.sleep(min(LEASE_SECONDS, max(0, signed + LEASE_SECONDS - time.time())))
+        if owner.exists() and owner.stat().mtime != signed:
+            raise _in_use(owner)
+    done = threading.Event()
+
+    def keep_signing() -> None:
+        while not done.wait(LEASE_SECONDS / 4):
+            _sign(owner)
+
+    _sign(owner)
+    signer = threading.Thread(target=keep_signing, daemon=True)
+    signer.start()
+    try:
+        yield
+    finally:
+        done.set()
+        signer.join()
+        owner.unlink(missing_ok=True)
+
+
+def read_record(folder: epath.Path, settings: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The folder's `config.json`, if it has one and it belongs to these settings."""
+    path = folder / "config.json"
+    if not path.exists():
+        if any((folder / name).exists() for name in ("model", "results.json", "checkpoints")):
+            raise UserError(f"{folder} holds another run's files. Choose another --workdir.")
+        return None
+    record = files.read_json(path)
+    if not isinstance(record, dict) or "data_id" not in record:
+        raise UserError(f"{path} is not a run's config. Choose another --workdir.")
+    check_format_version(record["format_version"], FORMAT_VERSION, path)
+    before, now = flatten(record["config"]), flatten(json.loads(json.dumps(settings)))
+    differing = [
+        f"{key} (was {before.get(key)!r}, now {now.get(key)!r})"
+        for key in sorted((before.keys() | now.keys()) - MAY_CHANGE)
+        if before.get(key) != now.get(key)
+    ]
+    if differing:
+        raise UserError(
+            f"{folder} holds a run with another config: {', '.join(differing)}. "
+            "Choose another --workdir."
+        )
+    return record
+
+
+def write_record(
+    folder: epath.Path,
+    settings: Mapping[str, Any],
+    data_id: str,
+    steps: int,
+    extended_from: list[int],
+) -> None:
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    record = {
+        "format_version": FORMAT_VERSION,
+        "config": settings,
+        "data_id": data_id,
+        "steps": steps,
+        "extended_from": extended_from,
+        "versions": {"bier_jax": __version__, **versions},
+    }
+    files.write_json(folder / "config.json", record)
+
+
+class MetricsLog:
+    """`metrics.jsonl`, and the same curves for TensorBoard, from `first_step` on."""
+
+    def __init__(self, folder: epath.Path, first_step: int) -> None:
+        from tensorboardX import SummaryWriter
+
+        self._path = folder / "metrics.jsonl"
+        text = self._path.read_text() if self._path.exists() else ""
+        # Lines past the checkpoint will be computed again, and a kill can cut the last one.
+        whole = [line for line in text.splitlines(keepends=True) if line.endswith("\n")]
+        self._lines = [line for line in whole if json.loads(line)["step"] < first_step]
+        self._written = 0
+        self._board = SummaryWriter(os.fspath(folder / "tensorboard"), purge_step=first_step)
+        self.flush()
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        self._lines.append(json.dumps(row) + "\n")
+        for key, value in row.items():
+            if isinstance(value, float):
+                self._board.add_scalar(key, value, row["step"])
+        if "://" not in str(self._path):  # A bucket's files cannot be appended to.
+            with self._path.open("a") as log:
+                log.write(self._lines[-1])
+            self._written = len(self._lines)
+
+    def flush(self) -> None:
+        if self._written != len(self._lines) or not self._lines:
+            with files.atomic(self._path) as partial:
+                partial.write_text("".join(self._lines))
+            self._written = len(self._lines)
+
+    def close(self) -> None:
+        self.flush()
+        self._board.close()

@@ -1,0 +1,33 @@
+"""Where a fit stands, and which of its models is kept."""
+
+import dataclasses
+from typing import Any
+
+from bier_jax.retrieval.scoring import Metrics
+from bier_jax.training.step import State
+
+
+@dataclasses.dataclass
+class Selection:
+    """The weights with the best validation MAP@R, among those that are not below `floor`."""
+
+    weights: Any
+    floor: Metrics | None
+    step: int | None = None
+    metrics: Metrics | None = None
+
+    def consider(self, step: int, weights: Any, metrics: Metrics) -> None:
+        if self.floor and any(metrics[key] < self.floor[key] for key in ("recall@1", "map@r")):
+            return
+        if self.metrics is None or metrics["map@r"] > self.metrics["map@r"]:
+            self.step, self.weights, self.metrics = step, weights, metrics
+
+
+@dataclasses.dataclass
+class Progress:
+    """Everything that a fit needs in order to go on."""
+
+    step: int
+    state: State
+    selection: Selection
+    shrinkage: float | None

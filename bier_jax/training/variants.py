@@ -1,0 +1,51 @@
+"""The variants of a comparison, and the settings that each one tunes."""
+
+import itertools
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from bier_jax.config import run_config_file, split_recipe
+from bier_jax.errors import UserError
+
+Changes = dict[str, Any]
+
+
+def combinations(choices: Mapping[str, Sequence[Any]]) -> list[Changes]:
+    """Every way to take one value for each key."""
+    return [
+        dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())
+    ]
+
+
+def read_variants(
+    config_file: str, named: Sequence[str], grid: Sequence[str], tune: Sequence[str]
+) -> tuple[dict[str, Changes], dict[str, list[Any]]]:
+    """Variants and tuning choices from the command line, or else from the config file."""
+    in_file = run_config_file(split_recipe(config_file)[0])
+    variants: dict[str, Changes] = {}
+    for text in named:
+        name, *changes = shlex.split(text) or [""]
+        if not name or "=" in name or name in variants:
+            raise UserError(f"Begin --variant={text!r} with a name that no other variant has.")
+        variants[name] = dict(map(_assignment, changes))
+    if not named and not grid and "get_variants" in in_file:
+        variants = in_file["get_variants"]()
+    crossed = {
+        " ".join([name, *(f"{key}={value}" for key, value in point.items())]).strip()
+        or "config": changes | point
+        for name, changes in (variants or {"": {}}).items()
+        for point in combinations(_choices(grid))
+    }
+    return crossed, _choices(tune) or in_file.get("get_tuning", dict)()
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise UserError(f"'{text}' should be KEY=VALUE, such as model.learners=1.")
+    return key, value
+
+
+def _choices(texts: Sequence[str]) -> dict[str, list[Any]]:
+    return {key: values.split(",") for key, values in map(_assignment, texts)}
