@@ -9,7 +9,7 @@ from bier_jax.retrieval.metrics import score_queries
 from bier_jax.retrieval.neighbours import nearest
 from bier_jax.retrieval.task import Task
 
-NEIGHBOURS = 5
+NEIGHBOURS = 6
 _EXAMPLES = 8
 _SAMPLED_PAIRS = 10_000
 # Enough to rank every query of Cars-196 at width 512, which takes about a second on a CPU.
@@ -27,7 +27,7 @@ class Neighbour:
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    """A query, its first results and, if none of those is a match, the first match after them.
+    """A query and its first results. If none is a match, the first match takes the last place.
 
     Rows are those of the arrays that the task was made from.
     """
@@ -94,7 +94,7 @@ def _example(task: Task, query: int, first_rank: int, found: dict[int, float]) -
     score, best = nearest(task.queries[[query]], task.gallery[matches], 1)
     first_match = neighbour(matches[best.item()], first_rank, score.item())
     # The first match keeps the rank that the metrics gave it, so ties fall as in the score.
-    ahead = [row for row in found if not start <= row < stop][: min(first_rank - 1, NEIGHBOURS)]
+    ahead = [row for row in found if not start <= row < stop][: min(first_rank, NEIGHBOURS) - 1]
     behind = [row for row in found if row not in (itself, matches[best.item()], *ahead)]
     neighbours = [neighbour(row, rank, found[row]) for rank, row in enumerate(ahead, 1)]
     neighbours.append(first_match)

@@ -70,27 +70,31 @@ def _photos(
     run: Run, examples: Sequence[Example]
 ) -> tuple[dict[int, Photo], dict[int, Photo], str | None]:
     """The examples' queries and neighbours by row, and why any of them has no picture."""
+    parts = [run.queries, run.gallery] if run.gallery else [run.queries]
+    paths = np.concatenate([np.asarray(part.paths) for part in parts])
+    labels = np.concatenate([np.asarray(part.labels) for part in parts])
+    gallery_start = len(paths) - len(parts[-1].vectors)
+    queries = {example.row for example in examples}
+    neighbours = {result.row for example in examples for result in example.neighbours}
+    rows = queries | {gallery_start + row for row in neighbours}
     try:
-        records, problem = run_records(run.config["data"]), None
+        records = run_records(run.config["data"], paths, labels)
+        pictures = row_thumbnails(records, paths, labels, rows)
+        gone = len(pictures) < len(rows)
+        problem = "Some files have been moved or changed since the run." if gone else None
     except (UserError, OSError) as error:
-        records, problem = None, str(error)
-
-    queries: dict[int, Photo] = {}
-    neighbours: dict[int, Photo] = {}
-    neighbour_rows = {result.row for example in examples for result in example.neighbours}
-    for photos, file, rows in (
-        (queries, run.queries, {example.row for example in examples}),
-        (neighbours, run.gallery or run.queries, neighbour_rows),
-    ):
-        paths, labels = np.asarray(file.paths), np.asarray(file.labels)
-        pictures = {} if records is None else row_thumbnails(records, paths, labels, rows)
-        for row in rows:
-            photos[row] = Photo(str(paths[row]), str(labels[row]), pictures.get(row))
-        if len(pictures) < len(rows):
-            problem = problem or "Some files have been moved, renamed or damaged since the run."
+        pictures, problem = {}, str(error)
     if problem:
         log.warning("The report shows names in place of pictures. %s", problem)
-    return queries, neighbours, problem
+
+    def photo(row: int) -> Photo:
+        return Photo(str(paths[row]), str(labels[row]), pictures.get(row))
+
+    return (
+        {row: photo(row) for row in queries},
+        {row: photo(gallery_start + row) for row in neighbours},
+        problem,
+    )
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

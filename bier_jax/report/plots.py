@@ -62,24 +62,22 @@ def retrieval_charts(run: Run, positive: np.ndarray, negative: np.ndarray) -> li
 def _curves(
     run: Run, title: str, note: str, names: dict[str, str], percent: bool = False
 ) -> Chart | None:
-    series = {
-        name: [line for line in run.history if line.get(key) is not None]
-        for key, name in names.items()
-    }
+    series = {key: [line for line in run.history if line.get(key) is not None] for key in names}
     if not any(series.values()):
         return None
     axes = _axes("step", percent)
     for (key, name), colour in zip(names.items(), (BLUE, ORANGE), strict=False):
-        phases = itertools.groupby(series[name], lambda line: line.get("phase", "select"))
-        for index, (phase, lines) in enumerate(phases):
+        phases = itertools.groupby(series[key], lambda line: line.get("phase", "select"))
+        for index, (_, lines) in enumerate(phases):
             steps, values = _averaged([(line["step"], line[key]) for line in lines]).T
             marker = "o" if len(steps) <= 20 else ""
             axes.plot(steps, values, color=colour, marker=marker, label=None if index else name)
-            if phase == "refit" and colour == BLUE:
-                axes.axvspan(steps[0], steps[-1], color=GREY, alpha=0.15, lw=0, label="refit")
+    logged = itertools.chain(*series.values())
+    if refit := [line["step"] for line in logged if line.get("phase") == "refit"]:
+        axes.axvspan(min(refit), max(refit), color=GREY, alpha=0.2, linewidth=0, label="refit")
     if percent and run.results.get("best_step") is not None:
         axes.axvline(run.results["best_step"], color=MUTED, linestyle="--", linewidth=1)
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
     return _chart(axes, title, note)
 
 
@@ -156,7 +154,6 @@ def _correlations(run: Run) -> Chart:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(ticker.FixedLocator(edges.tolist(), nbins=5))
     scale = axes.figure.colorbar(image, cax=axes.inset_axes((1.06, 0, 0.05, 1)))
-    scale.ax.set_frame_on(False)
     scale.ax.spines[:].set_visible(False)
     note = "Absolute correlation, without the diagonal. Each square is one learner."
     return _chart(axes, "Correlation of dimensions", note)
@@ -166,7 +163,7 @@ def _axes(x_label: str, percent: bool = False) -> Axes:
     # Fixed margins: automatic layout draws every figure twice.
     axes = Figure(figsize=(3.7, 2.8)).add_axes((0.14, 0.16, 0.82, 0.72))
     axes.set_xlabel(x_label)
-    axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     if percent:
         axes.yaxis.set_major_formatter(lambda value, _: f"{round(100 * value, 4):g}%")
     return axes

@@ -1,6 +1,7 @@
 """Small pictures that a page carries inside itself."""
 
 import io
+import os
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,7 +11,8 @@ from PIL import Image
 
 from bier_jax import files
 from bier_jax.data.decode import Geometry, decode
-from bier_jax.data.records import Records
+from bier_jax.data.layouts.manifest import MANIFEST_SUFFIXES
+from bier_jax.data.records import Records, make_records
 from bier_jax.data.sources import FILE_LAYOUTS, read_dataset
 from bier_jax.errors import UserError
 from bier_jax.report.templates import data_uri
@@ -37,12 +39,15 @@ def thumbnails(records: Records, indices: Iterable[int]) -> dict[int, str]:
         return {index: picture for index, picture in pictures if picture}
 
 
-def run_records(data: Mapping[str, Any]) -> Records:
-    """The images that a run's `data` settings name. A report never starts a download."""
+def run_records(data: Mapping[str, Any], paths: np.ndarray, labels: np.ndarray) -> Records:
+    """Records that hold these images of a run's `data`. A report never starts a download."""
     layout, root = data["layout"], data.get("root", "")
+    crop_to_box, name = data.get("crop_to_box", False), data.get("name", "")
+    may_have_boxes = crop_to_box or root.lower().endswith(MANIFEST_SUFFIXES)
+    if layout in FILE_LAYOUTS and not may_have_boxes and os.path.isfile(paths[0]):
+        return make_records(paths, labels)  # Spares listing the whole data set.
     if layout in FILE_LAYOUTS and not root and not (files.cache_dir("datasets") / layout).exists():
         raise UserError(f"The '{layout}' data has not been downloaded on this machine.")
-    crop_to_box, name = data.get("crop_to_box", False), data.get("name", "")
     return read_dataset(layout, root, crop_to_box=crop_to_box, name=name).records
 
 

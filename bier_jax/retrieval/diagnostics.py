@@ -1,7 +1,7 @@
 """What each learner adds to the ensemble, and how alike the learners are."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,14 +21,18 @@ def learner_metrics(
     *,
     gallery: ArrayLike | None = None,
     gallery_labels: ArrayLike | None = None,
+    ensemble: Mapping[str, float] | None = None,
 ) -> dict[str, list[float]]:
-    """Recall@1 of each learner alone, and Recall@1 and MAP@R of the first 1..M together."""
+    """Recall@1 of each learner alone, and Recall@1 and MAP@R of the first 1..M together.
+
+    `ensemble` is the `retrieval_metrics` of the whole vectors, if known; it spares the widest pass.
+    """
     queries = as_vectors(vectors, "embeddings")
     searched = None if gallery is None else as_vectors(gallery, "gallery vectors")
     if searched is not None:
         check_same_width(queries, searched)
 
-    def score(columns: slice) -> dict[str, float | int]:
+    def score(columns: slice) -> Mapping[str, float]:
         return retrieval_metrics(
             queries[:, columns],
             labels,
@@ -38,7 +42,8 @@ def learner_metrics(
         )
 
     groups = _group_columns(group_sizes, queries.shape[1])
-    prefixes = [score(slice(group.stop)) for group in groups]
+    prefixes = [score(slice(group.stop)) for group in groups[:-1]]
+    prefixes.append(ensemble or score(slice(None)))
     learners = [prefixes[0], *map(score, groups[1:])]
     return {
         "learner_recall@1": [learner["recall@1"] for learner in learners],

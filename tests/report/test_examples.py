@@ -17,7 +17,7 @@ def test_examples_follow_the_true_ranking():
     chosen = choose_examples(make_task(vectors, LABELS))
 
     for example in chosen.typical + chosen.worst:
-        ranks = sorted({1, 2, 3, 4, 5, first_ranks[example.row]})
+        ranks = [1, 2, 3, 4, 5, max(6, first_ranks[example.row])]
         assert [result.rank for result in example.neighbours] == ranks
         for result in example.neighbours:
             assert result.row == rankings[example.row, result.rank - 1]

@@ -20,4 +20,6 @@ def test_a_report_starts_no_download(tmp_path, monkeypatch):
     monkeypatch.setenv("BIER_CACHE", str(tmp_path))
     monkeypatch.setattr(thumbnails, "read_dataset", lambda *_, **__: pytest.fail("would download"))
     with pytest.raises(UserError, match="not been downloaded"):
-        thumbnails.run_records({"layout": "cars", "root": ""})
+        thumbnails.run_records(
+            {"layout": "cars", "root": ""}, np.array(["gone.jpg"]), np.array(["a"])
+        )

@@ -18,6 +18,12 @@ def test_a_collapsed_and_a_perfect_learner(with_gallery):
     }
 
 
+def test_known_ensemble_metrics_are_reused():
+    known = {"recall@1": 0.5, "map@r": 0.25}
+    metrics = learner_metrics(np.eye(4)[LABELS], LABELS, (2, 2), ensemble=known)
+    assert (metrics["prefix_recall@1"][-1], metrics["prefix_map@r"][-1]) == (0.5, 0.25)
+
+
 def test_correlation_matrix_equals_numpys():
     rng = np.random.default_rng(0)
     vectors = rng.normal(size=(5000, 6)) @ rng.normal(size=(6, 6)) + 100
