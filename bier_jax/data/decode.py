@@ -5,6 +5,7 @@ import functools
 import io
 import math
 import os
+import struct
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -29,6 +30,8 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+_FLIPS_X = (2, 3, 6, 7)
+_FLIPS_Y = (3, 4, 7, 8)
 
 
 class BrokenImage(UserError):
@@ -85,7 +88,7 @@ def decode(
     try:
         # Drafting changes an image in place, so never the caller's.
         may_draft = draft and not isinstance(image, Image.Image)
-        return _fit(_region(_open(image, name), geometry, box, may_draft), geometry)
+        return _fit(*_region(_open(image, name), geometry, box, may_draft), geometry)
     except (UserError, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
@@ -150,13 +153,13 @@ def _to_uint8(values: np.ndarray) -> np.ndarray:
     )
 
 
-def _region(image: Image.Image, geometry: Geometry, box: Box | None, draft: bool) -> Image.Image:
-    """The upright pixels inside `box`, in mode L or RGB."""
+def _region(
+    image: Image.Image, geometry: Geometry, box: Box | None, draft: bool
+) -> tuple[Image.Image, Box]:
+    """The upright pixels that `box` touches, in mode L or RGB, and its exact place among them."""
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    if image.format == "TIFF":
-        image.load()  # This turns a TIFF upright and drops its orientation tag.
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    orientation = _orientation(image)
     width, height = image.size[::-1] if orientation in _SIDEWAYS else image.size
     left, top, right, bottom = box if box is not None else (0, 0, width, height)
     left, top, right, bottom = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
@@ -164,22 +167,37 @@ def _region(image: Image.Image, geometry: Geometry, box: Box | None, draft: bool
         raise ValueError(f"its box {box} lies outside its {width} x {height} pixels")
 
     limiting_side = (max if geometry.fit == "pad" else min)(right - left, bottom - top)
-    shrink = int(limiting_side // (_DRAFT_MARGIN * geometry.size))
-    if draft and shrink >= 2:
-        image.draft(None, (max(image.width // shrink, 1), max(image.height // shrink, 1)))
+    scale = _draft(image, int(limiting_side // (_DRAFT_MARGIN * geometry.size)) if draft else 1)
     image = _opaque(image)
     if orientation in _UPRIGHT:
         image = image.transpose(_UPRIGHT[orientation])
-    if box is None:
-        return image
-    return image.crop(
-        (
-            math.floor(left * image.width / width),
-            math.floor(top * image.height / height),
-            math.ceil(right * image.width / width),
-            math.ceil(bottom * image.height / height),
-        )
-    )
+    # A draft's size is rounded up, and turning can move the spare part of a pixel to the front.
+    dx = image.width - width * scale if orientation in _FLIPS_X else 0
+    dy = image.height - height * scale if orientation in _FLIPS_Y else 0
+    left, right = left * scale + dx, right * scale + dx
+    top, bottom = top * scale + dy, bottom * scale + dy
+    x, y = math.floor(left), math.floor(top)
+    if box is not None:
+        image = image.crop((x, y, math.ceil(right), math.ceil(bottom)))
+    return image, (left - x, top - y, right - x, bottom - y)
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format not in ("JPEG", "MPO"):
+        image.load()  # A TIFF turns itself upright here, and a PNG may hold its EXIF at the end.
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, struct.error):
+        return 1  # Damaged metadata is no reason to lose the picture.
+
+
+def _draft(image: Image.Image, shrink: int) -> float:
+    """Has a JPEG decode up to `shrink` times smaller, and returns the scale that it will have."""
+    width, height = image.size
+    if shrink < 2:
+        return 1
+    drafted = image.draft(None, (max(width // shrink, 1), max(height // shrink, 1)))
+    return drafted[1][2] / width if drafted else 1
 
 
 def _opaque(image: Image.Image) -> Image.Image:
@@ -202,13 +220,13 @@ def _opaque(image: Image.Image) -> Image.Image:
     return image.convert("L" if image.mode == "1" else "RGB")
 
 
-def _fit(image: Image.Image, geometry: Geometry) -> np.ndarray:
-    size, (width, height) = geometry.size, image.size
-    source: Box = (0, 0, width, height)
+def _fit(image: Image.Image, source: Box, geometry: Geometry) -> np.ndarray:
+    x1, y1, x2, y2 = source
+    size, width, height = geometry.size, x2 - x1, y2 - y1
     target = (size, size)
     if geometry.fit == "crop":
-        side = min(width, height)
-        source = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
+        dx, dy = max(width - height, 0) / 2, max(height - width, 0) / 2
+        source = (x1 + dx, y1 + dy, x2 - dx, y2 - dy)
     elif geometry.fit == "pad":
         scale = size / max(width, height)
         target = (max(round(width * scale), 1), max(round(height * scale), 1))
