@@ -4,8 +4,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bier_jax.errors import UserError
+from bier_jax.retrieval import threads
 
-_CACHED_ELEMENTS = 1 << 17
+_CACHED_ELEMENTS = 1 << 18
 
 
 def as_vectors(values: ArrayLike, name: str) -> np.ndarray:
@@ -39,7 +40,8 @@ def normalised(
     result = np.empty((len(rows), vectors.shape[1]), np.float32)
     working_type = np.float32 if vectors.itemsize <= 4 else np.float64
     step = max(1, _CACHED_ELEMENTS // vectors.shape[1])
-    for start in range(0, len(rows), step):
+
+    def scale_chunk(start: int) -> None:
         chunk = vectors[rows[start : start + step]].astype(working_type, copy=False)
         peaks = np.abs(chunk).max(axis=1, keepdims=True)
         if not np.isfinite(peaks).all():
@@ -50,6 +52,8 @@ def normalised(
         chunk *= (length / np.sqrt(np.maximum(squares, 1))).astype(working_type)[:, None]
         # Adding zero turns -0.0 into 0.0, so that equal vectors have equal bytes.
         np.add(chunk, 0, out=result[start : start + step])
+
+    threads.for_each(scale_chunk, range(0, len(rows), step))
     return result
 
 

@@ -36,16 +36,20 @@ def nearest(queries: ArrayLike, gallery: ArrayLike, k: int) -> tuple[np.ndarray,
 
 
 def _search(queries: np.ndarray, gallery: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    scores = np.empty((len(queries), 0), np.float32)
-    indices = np.empty((len(queries), 0), np.int64)
-    for start in range(0, len(gallery), _GALLERY_BLOCK):
-        block = _cosines(queries, gallery, start)
-        columns = _best_columns(block, k)
-        scores = np.hstack([scores, np.take_along_axis(block, columns, axis=1)])
-        indices = np.hstack([indices, columns + start])
-        best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
-        scores, indices = np.take_along_axis(scores, best, 1), np.take_along_axis(indices, best, 1)
-    return scores, indices
+    starts = range(0, len(gallery), _GALLERY_BLOCK)
+    block_scores, block_indices = {}, {}
+
+    def search_block(start: int) -> None:
+        cosines = _cosines(queries, gallery, start)
+        columns = _best_columns(cosines, k)
+        block_scores[start] = np.take_along_axis(cosines, columns, axis=1)
+        block_indices[start] = columns + start
+
+    threads.for_each(search_block, starts)
+    scores = np.hstack([block_scores[start] for start in starts])
+    indices = np.hstack([block_indices[start] for start in starts])
+    best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    return np.take_along_axis(scores, best, axis=1), np.take_along_axis(indices, best, axis=1)
 
 
 def _best_columns(scores: np.ndarray, k: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Ranks from sorted rows of scores, at a cost that does not depend on the size of the classes."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -17,8 +18,9 @@ def ranks_by_sorting(
     task: Task, queries: np.ndarray, record: Callable[[np.ndarray, np.ndarray], None]
 ) -> None:
     size = len(task.gallery)
-    affordable_rows = _SCORES_IN_MEMORY // (size * threads.worker_count())
-    strip_rows = min(max(affordable_rows, _MIN_STRIP_ROWS), _MAX_STRIP_ROWS)
+    rows_at_once = min(_SCORES_IN_MEMORY // size, len(queries))
+    rows_per_worker = math.ceil(rows_at_once / threads.worker_count())
+    strip_rows = min(max(rows_per_worker, _MIN_STRIP_ROWS), _MAX_STRIP_ROWS)
     cached_rows = max(1, _SCORES_IN_CACHE // size)
     copies = np.flatnonzero(task.originals != np.arange(size))
     originals = task.originals[copies]

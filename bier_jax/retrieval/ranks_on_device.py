@@ -11,6 +11,8 @@ from bier_jax.retrieval.task import Task
 
 _SCORES_IN_MEMORY = 1 << 27
 _MAX_CLASS_SIZE_FOR_COUNTING = 256
+# The program runs too briefly to repay a search for the best GPU matrix product.
+_QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def ranks_on_device(
@@ -34,7 +36,9 @@ def ranks_on_device(
         record(block, beaten + np.arange(1, class_size + 1))
 
 
-@functools.partial(jax.jit, static_argnames=("class_size", "leave_one_out"))
+@functools.partial(
+    jax.jit, static_argnames=("class_size", "leave_one_out"), compiler_options=_QUICK_COMPILE
+)
 def _count_beaten(
     vectors: jax.Array,
     gallery: jax.Array,

@@ -104,4 +104,9 @@ def _arranged(
 def _originals(vectors: np.ndarray) -> np.ndarray:
     as_bytes = vectors.view(f"V{vectors[0].nbytes}").ravel()
     order = np.argsort(as_bytes, kind="stable")
-    return order[np.searchsorted(as_bytes, as_bytes, sorter=order)]
+    # Copies are now neighbours, and two entries are enough to rule out most of the rest.
+    heads = vectors[order, :2]
+    suspects = order[1:][(heads[1:] == heads[:-1]).all(axis=1)]
+    originals = np.arange(len(vectors))
+    originals[suspects] = order[np.searchsorted(as_bytes, as_bytes[suspects], sorter=order)]
+    return originals

@@ -10,8 +10,8 @@ import threadpoolctl
 
 T = TypeVar("T")
 
-# The limit is process-wide: overlapping callers would restore each other's value for good.
-_BLAS_LIMIT_LOCK = threading.Lock()
+# The BLAS limit is process-wide, so a nested or overlapping call works in its own thread alone.
+_CORES_TAKEN = threading.Lock()
 
 
 @functools.cache
@@ -28,10 +28,13 @@ def for_each(work: Callable[[T], None], items: Sequence[T]) -> None:
 
     Left alone, BLAS would spread the matrix products and leave the rest of the work to one core.
     """
-    if len(items) == 1:
-        work(items[0])
+    if len(items) < 2 or not _CORES_TAKEN.acquire(blocking=False):
+        for item in items:
+            work(item)
         return
-    with _BLAS_LIMIT_LOCK:
+    try:
         workers = worker_count()
         with _blas().limit(limits=1), ThreadPoolExecutor(workers) as pool:
             list(pool.map(work, items))
+    finally:
+        _CORES_TAKEN.release()
