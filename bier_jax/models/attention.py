@@ -20,7 +20,9 @@ def attend(query: Array, key: Array, value: Array) -> Array:
     if has_fused_attention(query):
         # Odd lengths, such as 197 and 257, are allowed as long as there is no bias or mask.
         return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
-    query = query * query.shape[-1] ** -0.5
-    logits = jnp.einsum("nqhd,nkhd->nhqk", query, key, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(logits).astype(value.dtype)
-    return jnp.einsum("nhqk,nkhd->nqhd", weights, value)
+    query, key, value = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
+    logits = jnp.matmul(query, key.swapaxes(2, 3), preferred_element_type=jnp.float32)
+    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
+    # The softmax's division comes after the product, where there are fewer numbers.
+    mixed = (weights.astype(value.dtype) @ value) / weights.sum(-1, keepdims=True)
+    return mixed.astype(value.dtype).swapaxes(1, 2)

@@ -6,6 +6,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from bier_jax.models.convolution import convolve
+from bier_jax.models.max_pool import max_pool
+from bier_jax.models.target import target_platform
+
+__all__ = ["ConvNorm", "max_pool"]
 
 _MOMENTUM = 0.9
 
@@ -55,16 +59,11 @@ class ConvNorm(nn.Module):
         kernel = self.param("kernel", he_normal, shape, jnp.float32)
         norm = BatchNorm(self.features, self.epsilon)
         x = x.astype(self.dtype)
-        if update_statistics:
+        # Folding rewrites every kernel on each call, which a CPU's small batches do not repay.
+        if update_statistics or target_platform(x) == "cpu":
             y = convolve(x, kernel.astype(self.dtype), self.stride)
-            scale, shift = norm(y)
+            scale, shift = norm(y if update_statistics else None)
             return (y * scale + shift).astype(self.dtype)
         scale, shift = norm()
         y = convolve(x, (kernel * scale).astype(self.dtype), self.stride)
         return y + shift.astype(self.dtype)
-
-
-def max_pool(x: Array, window: int, stride: int, padding: int | tuple[int, int]) -> Array:
-    """The maximum over square windows. `padding` is for both sides, or (before, after)."""
-    sides = (padding, padding) if isinstance(padding, int) else padding
-    return nn.max_pool(x, (window, window), (stride, stride), (sides, sides))
