@@ -114,7 +114,7 @@ def _glyph(character: str, font: ImageFont.FreeTypeFont) -> Image.Image:
 
 def _distort(glyph: Image.Image, rng: np.random.Generator) -> np.ndarray:
     angle, shear, stretch, extent, dx, dy = rng.uniform(
-        (-0.3, -0.2, 0.85, 0.58, -0.11, -0.11), (0.3, 0.2, 1.15, 0.8, 0.11, 0.11)
+        (-0.35, -0.2, 0.85, 0.52, -0.16, -0.16), (0.35, 0.2, 1.15, 0.74, 0.16, 0.16)
     )
     cos, sin = math.cos(angle), math.sin(angle)
     # Pillow wants the map from the canvas back to the glyph.
