@@ -29,7 +29,8 @@ class Download:
     """A tar or zip archive."""
 
     url: str
-    sha256: str | None = None
+    checksum: str
+    algorithm: str = "sha256"
 
 
 def build_once(folder: Path, fill: Callable[[Path], object]) -> Path:
@@ -82,7 +83,7 @@ def fetch_from_hub(name: str, repository: str, patterns: Sequence[str]) -> Path:
 
 
 def _fetch(download: Download, target: Path) -> None:
-    url, digest = download.url, hashlib.sha256()
+    url, digest = download.url, hashlib.new(download.algorithm, usedforsecurity=False)
     log.info("Downloading %s", url)
     # Some hosts refuse Python's default agent.
     request = urllib.request.Request(url, headers={"User-Agent": "bier_jax"})
@@ -99,9 +100,9 @@ def _fetch(download: Download, target: Path) -> None:
         raise UserError(f"Downloading {url} failed: {error}. {_MEND}") from error
     if (received := target.stat().st_size) < expected:
         raise UserError(f"Downloading {url} stopped at {received:,} of {expected:,} bytes. {_MEND}")
-    if download.sha256 and digest.hexdigest() != download.sha256:
+    if digest.hexdigest() != download.checksum:
         raise UserError(
-            f"{url} has the SHA-256 checksum {digest.hexdigest()}, not {download.sha256}. {_MEND}"
+            f"{url} has the checksum {digest.hexdigest()}, not {download.checksum}. {_MEND}"
         )
 
 

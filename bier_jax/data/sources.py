@@ -20,11 +20,12 @@ log = logging.getLogger(__name__)
 
 _CUB_ARCHIVE = Download(
     "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",
-    sha256="0c685df5597a8b24909f6a7c9db6d11e008733779a671760afef78feb49bf081",
+    "0c685df5597a8b24909f6a7c9db6d11e008733779a671760afef78feb49bf081",
 )
-_OMNIGLOT_ARCHIVES = tuple(
-    Download(f"https://raw.githubusercontent.com/brendenlake/omniglot/master/python/{name}.zip")
-    for name in ("images_background", "images_evaluation")
+_OMNIGLOT = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
+_OMNIGLOT_ARCHIVES = (
+    Download(f"{_OMNIGLOT}/images_background.zip", "68d2efa1b9178cc56df9314c21c6e718", "md5"),
+    Download(f"{_OMNIGLOT}/images_evaluation.zip", "6b91aef0f799c5bb55b94e3f2daec811", "md5"),
 )
 _CARS_ON_THE_HUB = ("tanganke/stanford_cars", ("data/train-*.parquet", "data/test-*.parquet"))
 

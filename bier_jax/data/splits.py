@@ -174,7 +174,8 @@ def _hold_out_images(
 
 
 def _counts(labels: np.ndarray, roles: np.ndarray, by_class: bool) -> dict[str, int]:
-    counts, summary = {}, []
+    counts: dict[str, int] = {}
+    summary = []
     for name, role in _PARTS.items():
         members = labels[_having(roles, role)]
         images, classes = len(members), len(np.unique(members))

@@ -2,21 +2,22 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import charset_normalizer
-
 from bier_jax.errors import UserError
 
 SEPARATORS = ("\t", ";", ",", "|", " ")
-# A title or a header is looked for in this many rows.
-PREAMBLE_ROWS = 30
+# Titles and headers are looked for in this much of a file.
+_HEAD_ROWS = 30
+_HEAD_CHARACTERS = 50_000
 
 # Patterns for the columns of an annotation file.
-INTEGER = r"\d+(?:[.,]0+)?"
-NUMBER = r"[-+]?\d+(?:[.,]\d*)?(?:e[-+]?\d+)?"
+INTEGER = r"\d+(?:[.,]00?)?"
+# Not 1,200 or 1.200: no benchmark has three decimals, so a spreadsheet wrote those for 1200.
+NUMBER = r"[-+]?\d+(?:[.,]\d{0,2}|(?:[.,]\d+)?e[-+]?\d\d?)?"
 IMAGE_NAME = r".+\.(?:jpe?g|png)"
 WORD = r"\S+"
 
@@ -24,13 +25,14 @@ Row = tuple[int, list[str]]
 
 
 def read_text(path: Path) -> str:
+    """Decodes by the byte-order mark, else as UTF-8, else as Excel on Windows saves."""
+    from bs4 import UnicodeDammit
+
     try:
-        text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+        data = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
-    if text is None:
-        raise UserError(f"{path} is not a text table. Save it as CSV in UTF-8.")
-    return str(text)
+    return UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
 
 
 def split_rows(text: str, separator: str, path: Path) -> Iterator[Row]:
@@ -47,6 +49,12 @@ def split_rows(text: str, separator: str, path: Path) -> Iterator[Row]:
                 yield reader.line_num, cells
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from error
+
+
+def head_rows(text: str, separator: str, path: Path) -> list[list[str]]:
+    """The first rows' cells, to try a separator on."""
+    rows = split_rows(text[:_HEAD_CHARACTERS], separator, path)
+    return [cells for _, cells in itertools.islice(rows, _HEAD_ROWS)]
 
 
 def to_number(cell: str) -> float:
@@ -71,8 +79,7 @@ def read_columns(path: Path, *patterns: str, example: str) -> list[list[str]]:
 
     text = read_text(path)
     for separator in SEPARATORS:
-        head = zip(range(PREAMBLE_ROWS), split_rows(text, separator, path), strict=False)
-        if any(fits(cells) for _, (_, cells) in head):
+        if any(map(fits, head_rows(text, separator, path))):
             break
     else:
         raise UserError(f"{path} has no rows like '{example}'. Restore it from the original.")

@@ -75,6 +75,7 @@ def test_annotations_read_the_same_however_they_were_saved(cub, text):
         ("image_class_labels.txt", "1 100\n2\n3 101\n", r"labels\.txt, line 2"),
         ("image_class_labels.txt", "1 x\n2 101\n3 101\n", r"labels\.txt, line 1"),
         ("image_class_labels.txt", "1 100\n2 101\n", "no row for image 3"),
+        ("bounding_boxes.txt", "1 0 0 9 9\n2 0 0 1,200 9\n", r"boxes\.txt, line 2"),
         ("images.txt", "", "no rows like"),
         ("images.txt", "1 100.A/a.jpg\n2 gone.jpg\n", r"1 of the 2 .*gone\.jpg.*CUB_200_2011\.tgz"),
     ],

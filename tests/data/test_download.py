@@ -58,7 +58,10 @@ def test_an_empty_root_downloads_once(server, write_image, monkeypatch):
         with zipfile.ZipFile(buffer, "w") as zipped:
             zipped.write(write_image("a.png"), f"{name}/{name[7:]}/character01/a.png")
         server.files[f"/{name}.zip"] = buffer.getvalue()
-    downloads = [Download(server.url + path) for path in server.files]
+    downloads = [
+        Download(server.url + path, hashlib.md5(content).hexdigest(), "md5")
+        for path, content in server.files.items()
+    ]
     monkeypatch.setattr(sources, "_OMNIGLOT_ARCHIVES", downloads)
     for _ in range(2):
         labels = sources.read_dataset("omniglot", "").records.labels
@@ -85,10 +88,10 @@ def test_a_failed_download_is_named_and_not_trusted_later(
     assert (folder / "set" / "a.png").read_bytes() == (tmp_path / "a.png").read_bytes()
 
 
-def test_a_web_page_in_place_of_an_archive_is_named(server):
-    server.files["/set.zip"] = b"<html>Sign in</html>"
+def test_an_archive_that_cannot_be_unpacked_is_named(server):
+    server.files["/set.zip"] = page = b"<html>Sign in</html>"
     with pytest.raises(UserError, match=r"Unpacking .*set\.zip failed"):
-        fetch_archives("set", [Download(f"{server.url}/set.zip")])
+        fetch_archives("set", [Download(f"{server.url}/set.zip", hashlib.sha256(page).hexdigest())])
 
 
 def test_a_hub_download_that_fails_half_way_is_not_trusted(monkeypatch):

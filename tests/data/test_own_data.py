@@ -107,6 +107,12 @@ def test_a_manifest_reads_the_same_however_it_was_saved(manifest, tmp_path, text
     assert records.roles.tolist() == [Role.TRAIN, Role.TEST]
 
 
+def test_labels_ignore_the_kind_of_space_but_not_letter_case(manifest, caplog):
+    records = manifest("path,label\nx/b.png,red\xa0 van\nx/crème 1.png,Red van\n").records
+    assert records.labels.tolist() == ["red van", "Red van"]
+    assert "two classes" in caplog.text
+
+
 def test_the_table_of_open_metric_learning(manifest):
     dataset = manifest(
         "label,path,split,is_query,is_gallery,x_1,x_2,y_1,y_2,category\n"
@@ -142,6 +148,9 @@ def test_roles_without_a_split_and_boxes_by_size(manifest):
         ("path,label,split\nx/b.png,1,dev\n", "line 2: the split is 'dev'"),
         ("path,label,split\nx/b.png,1,train\nx/crème 1.png,1,\n", "line 3: the split is empty"),
         ("path,label,is_query\nx/b.png,1,maybe\n", "line 2: is_query is 'maybe'"),
+        ('path,label\nx/b.png,"1\nx/crème 1.png,2\n', "line 3: .* unclosed quote"),
+        ("path;label;x1;y1;x2;y2\nx/b.png;1;0;0;2,200;5\n", "line 2: .* thousands"),
+        ("path,label,x1,y1,x2,y2\nx/b.png,1,0,0,inf,5\n", "line 2: .* four numbers"),
         ("path,label,x1,y1\nx/b.png,1,0,0\n", "part of a box"),
         ("path,label,x1,y1,x2,y2\nx/b.png,1,0,0,,5\n", "line 2: .* four numbers"),
         ("path,label,x1,y1,x2,y2\nx/b.png,1,0.1,0.1,0.9,0.9\n", "line 2: .* not fractions"),

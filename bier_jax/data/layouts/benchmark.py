@@ -78,5 +78,5 @@ def _most_boxes_overflow(records: Records) -> bool:
                 limit = np.multiply(image.size, _BOX_TOLERANCE)
         except (OSError, Image.DecompressionBombError):
             continue  # The survey names broken images.
-        overflows.append((records.boxes[index, 2:] > limit).any())
+        overflows.append(bool((records.boxes[index, 2:] > limit).any()))
     return 2 * sum(overflows) > len(overflows)

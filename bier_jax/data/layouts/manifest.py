@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from bier_jax.data.locate import locate_images
 from bier_jax.data.records import Box, Records, Role, make_records
-from bier_jax.data.tables import PREAMBLE_ROWS, SEPARATORS, Row, read_text, split_rows, to_number
+from bier_jax.data.tables import SEPARATORS, Row, head_rows, read_text, split_rows, to_number
 from bier_jax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,8 @@ _HEADINGS = {
 }
 _CORNERS = ("x1", "y1", "x2", "y2")
 _CORNER_AND_SIZE = ("x", "y", "width", "height")
+_COORDINATE = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d\d?)?")
+_THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d?,\d{3}")
 _BLANK = ("", "nan", "na", "n/a", "#n/a", "none", "null", "-")
 _TRUE = ("true", "t", "yes", "y", "1", "1.0", "1,0", "x")
 _FALSE = ("false", "f", "no", "n", "0", "0.0", "0,0", *_BLANK)
@@ -116,8 +118,7 @@ def _find_header(path: Path) -> tuple[list[str], Iterator[Row]]:
     text = read_text(path)
     candidates = []
     for separator in SEPARATORS:
-        head = itertools.islice(split_rows(text, separator, path), PREAMBLE_ROWS)
-        for position, (_, cells) in enumerate(head):
+        for position, cells in enumerate(head_rows(text, separator, path)):
             if "path" in (columns := _columns(cells)):
                 # A title in words may look like a header with spaces between its cells.
                 rank = (len(columns), separator != " ", len(cells))
@@ -139,9 +140,11 @@ def _box_columns(columns: dict[str, int], path: Path) -> tuple[str, ...]:
 
 
 def _entry(row: dict[str, str], box_columns: tuple[str, ...], need_labels: bool) -> _Entry:
+    if any("\n" in cell for cell in row.values()):
+        raise ValueError("a cell that ends here spans several lines; look for an unclosed quote")
     if not row["path"]:
         raise ValueError("the path is empty; fill it in or remove the row")
-    label = unicodedata.normalize("NFC", row.get("label", ""))
+    label = " ".join(unicodedata.normalize("NFC", row.get("label", "")).split())
     if need_labels and not label:
         raise ValueError(f"{row['path']} has no label; fill it in or remove the row")
     return _Entry(row["path"], _box(row, box_columns), label, _role(row))
@@ -152,14 +155,18 @@ def _box(row: dict[str, str], names: tuple[str, ...]) -> Box | None:
     if all(cell.lower() in _BLANK for cell in cells):
         return None
     described = "the box " + ", ".join(f"{name}='{row[name]}'" for name in names)
-    try:
-        left, top, right, bottom = map(to_number, cells)
-    except ValueError:
-        raise ValueError(f"{described} needs four numbers, or four empty cells") from None
+    if not all(map(_COORDINATE.fullmatch, cells)):
+        raise ValueError(f"{described} needs four numbers, or four empty cells")
+    if any(map(_THOUSANDS_OR_DECIMALS.fullmatch, cells)):
+        raise ValueError(f"{described} has a comma that may mark thousands; write 1200 or 1.2")
+    left, top, right, bottom = map(to_number, cells)
     if names == _CORNER_AND_SIZE:
         right, bottom = left + right, top + bottom
     if not (right - left > 1 and bottom - top > 1):
-        raise ValueError(f"{described} is at most a pixel across; give pixels, not fractions")
+        raise ValueError(
+            f"{described} is at most a pixel across; give pixels, not fractions, "
+            "with no thousands separator"
+        )
     return left, top, right, bottom
 
 
