@@ -191,7 +191,7 @@ def trainable(backbone: Backbone, params: Any) -> Any:
     """
     frozen_blocks = {f"block{index}" for index in range(backbone.tune_from)}
 
-    def is_trainable(path: tuple[str, ...], _: Any) -> bool:
+    def is_trainable(path: tuple[Any, ...], _: Any) -> bool:
         is_batch_norm = any(scope.startswith("BatchNorm") for scope in path)
         return path[0] not in frozen_blocks and (backbone.train_statistics or not is_batch_norm)
 

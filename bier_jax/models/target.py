@@ -12,5 +12,5 @@ def target_platform(batch: Array) -> str:
     """
     if jax.export.is_symbolic_dim(batch.shape[0]):
         return "any"
-    device = jax.config.jax_default_device or jax.default_backend()
+    device = jax.default_device.value or jax.default_backend()
     return getattr(device, "platform", str(device))

@@ -36,7 +36,7 @@ def _transform_tiles(x: Array, axis: int) -> Array:
 
 
 def _on_both_axes(matrix: np.ndarray, x: Array) -> Array:
-    both = np.kron(matrix, matrix).astype(np.float32)
+    both = jnp.asarray(np.kron(matrix, matrix), jnp.float32)
     return both @ x.reshape(both.shape[1], -1)
 
 

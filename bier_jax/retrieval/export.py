@@ -19,17 +19,6 @@ _MIN_COSINE = 0.9999
 _CHECKED_BATCH_SIZES = (1, 3)
 
 
-def _jit(embed: Embed) -> Any:
-    """Hides the weights from XLA's constant folding, which is very slow on large arrays."""
-
-    def run(images: Array) -> Array:
-        traced = jax.make_jaxpr(embed)(images)
-        weights = jax.lax.optimization_barrier(traced.consts)
-        return jax.core.eval_jaxpr(traced.jaxpr, weights, images)[0]
-
-    return jax.jit(run)
-
-
 def _write_onnx(
     embed: Embed, images: jax.ShapeDtypeStruct, path: epath.Path, metadata: Mapping[str, str]
 ) -> _Runner:
@@ -50,7 +39,7 @@ def _write_onnx(
 def _write_stablehlo(
     embed: Embed, images: jax.ShapeDtypeStruct, path: epath.Path, metadata: Mapping[str, str]
 ) -> _Runner:
-    exported = jax.export.export(_jit(embed), platforms=("cpu", "cuda", "tpu"))(images)
+    exported = jax.export.export(jax.jit(embed), platforms=("cpu", "cuda", "tpu"))(images)
     path.write_bytes(bytes(exported.serialize()))
     return jax.export.deserialize(bytearray(path.read_bytes())).call
 
@@ -78,7 +67,7 @@ def export(
 
 def _check(exported: _Runner, embed: Embed, image_size: int) -> None:
     images = _patterns(max(_CHECKED_BATCH_SIZES), image_size)
-    reference = np.asarray(_jit(embed)(images))
+    reference = np.asarray(jax.jit(embed)(images))
     for batch in _CHECKED_BATCH_SIZES:
         found, expected = np.asarray(exported(images[:batch])), reference[:batch]
         norms = np.linalg.norm(found, axis=1) * np.linalg.norm(expected, axis=1)

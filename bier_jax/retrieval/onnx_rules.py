@@ -111,8 +111,8 @@ def _gather(graph: Graph, eqn: JaxprEqn, x: Value, indices: Value) -> Value:
         raise unsupported("indexing by an array for each image")
     indices = graph.add("Cast", indices, to=element_type(np.int64))
     if not index_shape:
-        stops = graph.add("Add", indices, graph.sizes([sizes[axis] for axis in axes]))
-        x = graph.add("Slice", x, indices, stops, graph.sizes(axes))
+        ends = graph.add("Add", indices, graph.sizes([sizes[axis] for axis in axes]))
+        x = graph.add("Slice", x, indices, ends, graph.sizes(axes))
         x = graph.add("Slice", x, graph.sizes([0] * len(sizes)), graph.sizes(sizes))
         return graph.reshape(x, _shape(eqn.outvars[0]))
     axis, rank = axes[0], len(_shape(eqn.outvars[0]))

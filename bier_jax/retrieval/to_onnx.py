@@ -50,8 +50,9 @@ def _translate(graph: Graph, traced: Any, arguments: Sequence[Value]) -> list[Va
     values.update(zip(jaxpr.invars, arguments, strict=True))
 
     def read(variable: Any) -> Value:
+        aval = variable.aval
         if isinstance(variable, Literal):
-            return np.asarray(variable.val, variable.aval.dtype)
+            return np.asarray(variable.val, aval.dtype)
         return values[variable]
 
     for eqn in _needed(jaxpr):
