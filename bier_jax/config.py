@@ -49,14 +49,14 @@ _DEFAULTS: dict[str, Any] = {
         "weighting": "score",
         "flip_average": False,
     },
-    "head": {"shrinkages": (), "dropout": 0.0},
+    "head": {"shrinkages": (), "hard_negatives": 20, "dropout": 0.0},
     "loss": {"name": "multi_similarity", "options": {}, "rule": "relative"},
     "diversity": {
         "init": "none",
         "init_steps": 300,
         "auxiliary": "none",
-        "lambda_div": 0.01,
-        "lambda_w": 100.0,
+        "lambda_div": 5e-5,
+        "lambda_w": 1e5,
     },
     "optimizer": {
         "name": "adamw",

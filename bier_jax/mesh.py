@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from bier_jax import files
+from bier_jax import files, host
 from bier_jax.errors import UserError
 
 HEARTBEAT_SECONDS = 30
@@ -37,8 +37,9 @@ def start_distributed(coordinator: str | None, processes: int | None, process: i
     )
 
 
-def enable_compilation_cache() -> None:
-    """Keeps compiled programs between runs, unless the user has set up JAX's cache already."""
+def prepare_process() -> None:
+    """Keeps compiled programs between runs, and on a CPU keeps scratch memory between steps."""
+    host.keep_scratch_memory()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -1,12 +1,17 @@
-"""Keeps tests off the user's cache and off any accelerator."""
+"""Keeps tests off the user's cache and off any accelerator, and shares one small trained run."""
 
 import os
 import tempfile
 
+import pytest
 from hypothesis import HealthCheck, settings
 
-_cache = tempfile.TemporaryDirectory(prefix="bier-tests-")
-os.environ["BIER_CACHE"] = _cache.name
+from tests import tiny
+
+# Parallel workers inherit the folder, and so share compiled programs.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="bier-tests-")
+    os.environ["BIER_CACHE"] = _cache.name
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -19,3 +24,18 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.differing_executors],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return tiny.write_photos(tmp_path_factory.mktemp("data") / "photos")
+
+
+@pytest.fixture(scope="session")
+def finished_run(photos, tmp_path_factory):
+    """Read it only; a test that changes a run copies it first."""
+    import bier_jax
+
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    bier_jax.train(tiny.config(photos), folder)
+    return folder

@@ -49,19 +49,16 @@ def run(args: Namespace) -> None:
         folds=args.folds,
         score_test=not args.validation_only,
     )
-    print(json.dumps(rows) if args.json else output.table([HEADER, *map(_cells, rows)]))
+    if args.json:
+        print(json.dumps(rows))
+    else:
+        print_rows(rows)
 
 
-HEADER = (
-    "variant",
-    "Recall@1",
-    "MAP@R",
-    "diff. Recall@1",
-    "diff. MAP@R",
-    "learners",
-    "corr.",
-    "tuned",
-)
+def print_rows(rows: list[dict[str, Any]]) -> None:
+    metrics = ("Recall@1", "MAP@R", "diff. Recall@1", "diff. MAP@R")
+    header = ("variant", *metrics, "learners", "corr.", "tuned")
+    print(output.table([header, *map(_cells, rows)]))
 
 
 def _cells(row: dict[str, Any]) -> list[str]:

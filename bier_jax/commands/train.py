@@ -21,6 +21,7 @@ def run(args: Namespace) -> None:
     config = options.config_of(args)
     from bier_jax import api, mesh
 
+    mesh.prepare_process()
     cluster = (args.coordinator, args.processes, args.process_id)
     if args.distributed or cluster != (None, None, None):
         mesh.start_distributed(*cluster)

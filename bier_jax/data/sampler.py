@@ -2,15 +2,13 @@
 
 import functools
 import logging
+import threading
 
 import numpy as np
 
 from bier_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
-
-# Any class size below these primes is coprime to them, so a stride walks the whole class.
-_STRIDES = np.array([2147483647, 2147483629, 1073741789, 1000000007, 998244353, 805306457])
 
 
 class BalancedSampler:
@@ -24,8 +22,7 @@ class BalancedSampler:
         self, labels: np.ndarray, batch_size: int, per_class: int, seed: int, devices: int = 1
     ) -> None:
         self._seed = seed
-        shuffled = np.random.default_rng(seed).permutation(len(labels))
-        self._members = shuffled[np.argsort(labels[shuffled], kind="stable")]
+        self._members = np.argsort(labels, kind="stable").astype(np.int32)
         self._sizes = np.unique(labels, return_counts=True)[1]
         self._starts = np.cumsum(self._sizes) - self._sizes
         if len(self._sizes) < 2 or self._sizes.max() < 2:
@@ -41,7 +38,9 @@ class BalancedSampler:
             self.per_class += 1
         self._taken = np.minimum(self._sizes, self.per_class)
         self._steps_per_round = -(-int(self._taken.sum()) // self.batch_size)
-        self._round = functools.lru_cache(maxsize=2)(self._plan_round)
+        self._round = functools.lru_cache(maxsize=8)(self._plan_round)
+        self._shuffled_for = np.full(len(self._sizes), -1)
+        self._lock = threading.Lock()
         if (self.batch_size, self.per_class) != (batch_size, per_class):
             logger.info(
                 "With %d classes and %d images, a batch is %d images, up to %d of a class "
@@ -54,17 +53,37 @@ class BalancedSampler:
         """The positions in `labels` that make up the batch of `step`."""
         round_number, within = divmod(step, self._steps_per_round)
         slots = within * self.batch_size + np.arange(self.batch_size)
-        return self._round(round_number).take(slots, mode="wrap")
+        with self._lock:
+            return self._round(round_number).take(slots, mode="wrap")
 
     def _plan_round(self, number: int) -> np.ndarray:
+        passes, turns = np.divmod(number, -(-self._sizes // self._taken))
+        self._shuffle(np.flatnonzero(passes != self._shuffled_for), passes)
         order = np.random.default_rng([self._seed, number]).permutation(len(self._sizes))
-        taken = self._taken[order]
-        classes = np.repeat(order, taken)
-        slot = np.arange(len(classes)) - np.repeat(np.cumsum(taken) - taken, taken)
-        sizes, taken = self._sizes[classes], self._taken[classes]
-        # Each pass through a class walks it with another stride, so that new images meet.
-        passes, turn = np.divmod(number, -(-sizes // taken))
-        mixed = (passes * 7919 + classes * 104729 + self._seed) % 1000003
-        stride = _STRIDES[mixed % len(_STRIDES)] % sizes
-        position = ((turn * taken + slot) * stride + mixed) % sizes
-        return self._members[self._starts[classes] + position].astype(np.int32)
+        classes, slots = _expand(order, self._taken)
+        positions = (turns[classes] * self._taken[classes] + slots) % self._sizes[classes]
+        return self._members[self._starts[classes] + positions]
+
+    def _shuffle(self, stale: np.ndarray, passes: np.ndarray) -> None:
+        """Gives each class a new order for each pass through it, so that new images meet."""
+        classes, slots = _expand(stale, self._sizes)
+        at = self._starts[classes] + slots
+        members = self._members[at]
+        keys = _hash(_hash(passes[classes] + (self._seed << 32)) + members.astype(np.uint64))
+        self._members[at] = members[np.lexsort((keys, classes))]
+        self._shuffled_for = passes
+
+
+def _expand(classes: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each class `counts[class]` times, and the numbers 0, 1, 2... beside its copies."""
+    repeats = counts[classes]
+    firsts = np.repeat(np.cumsum(repeats) - repeats, repeats)
+    return np.repeat(classes, repeats), np.arange(len(firsts)) - firsts
+
+
+def _hash(numbers: np.ndarray) -> np.ndarray:
+    """SplitMix64's mixer: a random key for each number, with no generator to keep in step."""
+    keys = numbers.astype(np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        keys = (keys ^ (keys >> shift)) * np.uint64(factor)
+    return keys ^ (keys >> 31)

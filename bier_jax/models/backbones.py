@@ -70,7 +70,7 @@ BACKBONES |= {
     "resnet50": BACKBONES["timm/resnet50.tv_in1k"],
     "resnet101": _resnet("timm/resnet101.a1_in1k", (3, 4, 23, 3), bottleneck=True),
     # torchvision's `transform_input` turns ImageNet's normalisation into this one.
-    "googlenet": BackboneSpec(GoogLeNet, _HALF, _HALF, converter=convert_googlenet),
+    "googlenet": BackboneSpec(GoogLeNet, _HALF, _HALF, "googlenet-1378be20.pth", convert_googlenet),
     "small": BackboneSpec(SmallNet, _HALF, _HALF),
 }
 

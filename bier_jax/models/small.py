@@ -1,22 +1,18 @@
 """A small network for training from scratch on small images."""
 
-from typing import Any
-
 import flax.linen as nn
-import jax
-import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from bier_jax.models.layers import ConvNorm, max_pool
-
-# Each stage halves the resolution. The depth lies in the late stages, where it costs least.
-STAGES = ((32,), (64,), (96, 96), (192,))
+from bier_jax.models.layers import ConvNorm
+from bier_jax.models.max_pool import max_pool
+from bier_jax.models.trunk import Trunk
 
 
 class _Stage(nn.Module):
     widths: tuple[int, ...]
     shrink: bool
-    dtype: Any
+    dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> Array:
@@ -27,21 +23,12 @@ class _Stage(nn.Module):
         return x
 
 
-class SmallNet(nn.Module):
-    """Five 3x3 convolutions in four blocks."""
+class SmallNet(Trunk):
+    """3x3 convolutions in four blocks. Most lie in the late ones, where they cost least."""
 
-    dtype: Any = jnp.float32
-    remat: bool = False
-    tune_from: int = 0
+    stages: tuple[tuple[int, ...], ...] = ((32,), (64,), (96, 96), (192,))
 
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> list[Array]:
-        stage: Any = nn.remat(_Stage, static_argnums=(2,)) if self.remat else _Stage
-        outputs = []
-        for index, widths in enumerate(STAGES):
-            tuned = index >= self.tune_from
-            block = stage(widths, index > 0, self.dtype, name=f"block{index}")
-            x = block(x, update_statistics and tuned)
-            x = x if tuned else jax.lax.stop_gradient(x)
-            outputs.append(x)
-        return outputs
+        blocks = [self.block(i, _Stage, widths, i > 0) for i, widths in enumerate(self.stages)]
+        return self.chain(blocks, x, update_statistics)

@@ -33,7 +33,7 @@ class Embedder:
     def __init__(
         self, source: files.PathLike, *, learners: int | None = None, precision: str = "auto"
     ) -> None:
-        mesh.enable_compilation_cache()
+        mesh.prepare_process()
         self.model, whole_id = open_model(source)
         self.group_sizes, self.model_id = keep_learners(self.model.group_sizes, whole_id, learners)
         self._dtype = mesh.compute_dtype(precision)

@@ -80,4 +80,4 @@ def project(
 
 def images_per_pass(size: int, on_cpu: bool) -> int:
     """Enough images to fill an accelerator; on a CPU, few enough to stay in its cache."""
-    return max(1, (4 if on_cpu else 256) * 224**2 // max(size, 32) ** 2)
+    return max(1, (8 if on_cpu else 256) * 224**2 // max(size, 32) ** 2)

@@ -7,12 +7,11 @@ Each calls `record(queries, ranks)` for one block of queries at a time, from any
 padding. A match ranks behind every vector of another class that it ties with.
 """
 
-import importlib.util
-import sys
 from collections.abc import Callable
 
 import numpy as np
 
+from bier_jax import host
 from bier_jax.retrieval.ranks_by_counting import countable_queries, ranks_by_counting
 from bier_jax.retrieval.ranks_by_sorting import ranks_by_sorting
 from bier_jax.retrieval.task import Task
@@ -42,10 +41,7 @@ def rank_matches(
 def _use_device(pairs: int) -> bool:
     if pairs < _MIN_PAIRS_FOR_DEVICE:
         return False
-    # Without a plugin there is no accelerator, and importing JAX to ask would only cost time.
-    if "jax" not in sys.modules and not any(
-        map(importlib.util.find_spec, ("jax_plugins", "libtpu"))
-    ):
+    if not host.has_accelerator_plugin():
         return False
     import jax
 

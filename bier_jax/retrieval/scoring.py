@@ -47,7 +47,9 @@ def score(
         against = {"gallery": gallery.vectors, "gallery_labels": gallery.labels}
     metrics: Metrics = retrieval_metrics(queries.vectors, queries.labels, **against, **options)
     if per_learner and queries.group_sizes:
-        metrics |= learner_metrics(queries.vectors, queries.labels, queries.group_sizes, **against)
+        metrics |= learner_metrics(
+            queries.vectors, queries.labels, queries.group_sizes, ensemble=metrics, **against
+        )
         metrics |= correlations(queries.vectors, queries.group_sizes)
         metrics["group_sizes"] = list(queries.group_sizes)
     return metrics

@@ -65,10 +65,11 @@ class Checkpoints:
             self._manager.close()
 
     def _read(self, step: int, like: Any) -> tuple[Any, dict[str, Any]]:
-        notes = self._manager.restore(step, ocp.args.Composite(notes=ocp.args.JsonRestore())).notes
+        wanted = ocp.args.Composite(notes=ocp.args.JsonRestore())
+        notes = self._manager.restore(step, args=wanted).notes
         check_format_version(notes.pop("format_version"), FORMAT_VERSION, self._folder / str(step))
         wanted = ocp.args.Composite(arrays=ocp.args.StandardRestore(like))
-        arrays = self._manager.restore(step, wanted).arrays
+        arrays = self._manager.restore(step, args=wanted).arrays
         if not all_finite(arrays):
             raise ValueError("it holds values that are not finite")
         return arrays, notes

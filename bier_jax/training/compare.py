@@ -69,7 +69,7 @@ def compare(
     """One row for each variant. Differences are from the first, paired by seed."""
     if min(seeds, folds) < 1:
         raise UserError("A comparison needs at least one seed and one fold.")
-    mesh.enable_compilation_cache()
+    mesh.prepare_process()
     trials, points = _Trials(folder), combinations(tuning)
     # A variant's own settings come last, so that it can pin a key that the others tune.
     candidates = {
@@ -93,7 +93,7 @@ def compare(
                 for seed in range(seeds)
             ]
             tuned = {key: value for key, value in points[best].items() if key not in variants[name]}
-            row = _summary(results, rows[0] if rows else None)
+            row = summarise(results, rows[0] if rows else None)
             tried = [point | {"map@r": score} for point, score in zip(points, scores, strict=True)]
             rows.append({"name": name, **row, "tuned": tuned, "tuning": tried if tuning else []})
         files.write_json(folder / "comparison.json", rows)
@@ -121,7 +121,8 @@ def estimate(values: Sequence[float]) -> dict[str, Any]:
     return {"mean": float(np.mean(values)), "interval": interval, "values": list(values)}
 
 
-def _summary(results: Sequence[Metrics], reference: dict[str, Any] | None) -> dict[str, Any]:
+def summarise(results: Sequence[Metrics], reference: dict[str, Any] | None) -> dict[str, Any]:
+    """One variant's row from its seeds' results, with their differences from a `reference` row."""
     row: dict[str, Any] = {key: estimate([result[key] for result in results]) for key in _COMPARED}
     row["difference"] = {
         key: estimate(np.subtract(row[key]["values"], reference[key]["values"]).tolist())

@@ -12,9 +12,8 @@ from bier_jax import core
 from bier_jax.training.objective import diversity_loss
 
 _BATCH_SIZE = 256
-_LAMBDA_W = 100.0
-# The loss is a mean over W's columns, so the rate grows with their number.
-_RATE_PER_COLUMN = 2e-4
+# The regressors' similarity is quartic in their weights, so their penalty must be far stiffer.
+_LAMBDA_W = {"activation": 1e2, "adversarial": 1e5}
 
 
 def decorrelate(
@@ -25,15 +24,16 @@ def decorrelate(
     loss: str,
     group_sizes: Sequence[int],
     steps: int,
+    sgd: bool,
 ) -> np.ndarray:
-    """`kernel` after `steps` of SGD with momentum.
+    """`kernel` after `steps` of SGD with momentum, or of Adam.
 
     Keep `steps` small: run to convergence, the activation loss moves `W` into the features'
     weakest directions, where the learners correlate again.
     """
-    optimizer = optax.chain(
-        optax.clip_by_global_norm(1.0), optax.sgd(_RATE_PER_COLUMN * kernel.shape[1], 0.9)
-    )
+    lambda_w = _LAMBDA_W[loss]
+    # SGD's rate follows the penalty's curvature, which is 8 lambda_w over the number of columns.
+    optimizer = optax.sgd(0.02 * kernel.shape[1] / lambda_w, 0.9) if sgd else optax.adam(1e-3)
 
     @jax.jit
     def run(kernel: Array, inputs: Array, key: Array) -> Array:
@@ -46,7 +46,7 @@ def decorrelate(
             head, moments = state
             step_key = jax.random.fold_in(batch_key, number)
             batch = inputs[jax.random.randint(step_key, (_BATCH_SIZE,), 0, len(inputs))]
-            slope = jax.grad(diversity_loss, argnums=1)(loss, head, batch, group_sizes, _LAMBDA_W)
+            slope = jax.grad(diversity_loss, argnums=1)(loss, head, batch, group_sizes, lambda_w)
             updates, moments = optimizer.update(slope, moments)
             return optax.apply_updates(head, updates), moments
 

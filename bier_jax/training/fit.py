@@ -17,7 +17,7 @@ from bier_jax.training import plan
 from bier_jax.training.decorrelate import decorrelate
 from bier_jax.training.problem import Problem
 from bier_jax.training.step import Batch, Constants, State, map_features, weights_of
-from bier_jax.training.whitening import Start, Whitening, plain_start
+from bier_jax.training.whitening import Start, Whitening, plain_start, start_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +39,9 @@ class Fit:
             devices=self.devices.count,
         )
         self._resident = config.model.frozen or problem.store.mode == "device"
-        features = sum(problem.feature_widths)
-        projection = (features, features) if config.head.shrinkages else (features,)
-        shapes = ((features,), projection, (features, config.model.width))
-        self.start = Start(*(np.zeros(shape, np.float32) for shape in shapes))
+        self.start = start_shapes(
+            sum(problem.feature_widths), config.model.width, bool(config.head.shrinkages)
+        )
         self._shapes = jax.eval_shape(self._initial_state, problem.variables, self.start.kernel)
         # The step compiles while features are computed and the head's start is found.
         compiler = concurrent.futures.ThreadPoolExecutor(1)
@@ -71,6 +70,7 @@ class Fit:
                 loss=config.diversity.init,
                 group_sizes=self.trainer.objective.group_sizes,
                 steps=config.diversity.init_steps,
+                sgd=config.optimizer.name == "sgd",
             )
             start = start._replace(kernel=kernel)
         self.start = mesh.from_first_host(start)
@@ -121,10 +121,12 @@ class Fit:
 
     def _whitened_start(self, features: np.ndarray, shrinkage: float | None) -> tuple[Start, float]:
         options = self.config.head.shrinkages
-        whitening = Whitening(features, self.classes)
+        whitening = Whitening(features, self.classes, self.config.seed)
 
         def start_at(shrinkage: float) -> Start:
-            return whitening.start(shrinkage, self.trainer.objective.group_sizes, self.config.seed)
+            return whitening.start(
+                shrinkage, self.trainer.objective.group_sizes, self.config.head.hard_negatives
+            )
 
         if shrinkage is None and (len(options) == 1 or self.problem.splits.validation is None):
             shrinkage = options[len(options) // 2]

@@ -65,7 +65,7 @@ def _fit(
 
 def train(config: ConfigDict, folder: epath.Path) -> tuple[dict[str, Any], bool]:
     """The run's results, and whether this call produced them. Started again, a run continues."""
-    mesh.enable_compilation_cache()
+    mesh.prepare_process()
     devices, writes = mesh.Devices.first(), jax.process_index() == 0
     plan.make_trainer(config, devices)
     with contextlib.ExitStack() as held:

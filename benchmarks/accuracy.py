@@ -1,0 +1,107 @@
+"""Our recipe against one learner, closed-form whitening and a tuned pytorch-metric-learning.
+
+    python -m benchmarks.accuracy --peer-python=PATH --config=FILE --workdir=DIR [--config.KEY=VALUE]
+
+Both sides get the same features or images, split, batches, schedule and refit, and choose
+everything on the validation classes. The peer searches one setting at a time, in more trials than
+ours gets. A stopped comparison resumes.
+"""
+
+import argparse
+import contextlib
+import hashlib
+import json
+from pathlib import Path
+
+from benchmarks.sides import Worker, peer_settings, write_task
+from bier_jax import api, files, load_config
+from bier_jax.commands.compare import print_rows
+from bier_jax.config import validated
+from bier_jax.training.compare import summarise
+
+ONE_LEARNER = {"model.learners": 1, "model.group_sizes": ()}
+CLOSED_FORM = ONE_LEARNER | {"train.steps": 1, "optimizer.head_learning_rate": 0.0}
+LOSSES = (
+    *("multi_similarity", "mined_multi_similarity", "supervised_contrastive"),
+    *("proxy_anchor", "normalized_softmax", "contrastive"),
+)
+CONSTANTS = {
+    "multi_similarity": [{"base": 0.2}, {"base": 0.8}, {"beta": 20}],
+    "supervised_contrastive": [{"temperature": 0.05}, {"temperature": 0.2}],
+    "proxy_anchor": [{"alpha": 16}, {"alpha": 8}],
+    "normalized_softmax": [{"temperature": 0.1}, {"temperature": 0.2}],
+}
+
+
+def peer_searches(config, best):
+    """Lists of changes to try in turn. `best` holds the winners so far."""
+    if not config.model.frozen:
+        yield [{"loss": loss} for loss in ("multi_similarity", "proxy_anchor")]
+        yield [{"learning_rate": best["learning_rate"] * factor} for factor in (0.5, 2)]
+        return
+    yield [{"loss": loss, "head_learning_rate": rate} for loss in LOSSES for rate in (3e-4, 3e-3)]
+    yield [
+        {"loss_options": options}
+        for options in CONSTANTS.get(best["loss"].removeprefix("mined_"), [])
+    ]
+    yield [{"dropout": dropout} for dropout in (0.1, 0.3, 0.6)]
+    yield [{"head_learning_rate": best["head_learning_rate"] * factor} for factor in (1 / 3, 3)]
+    yield [{"steps": 3 * best["steps"]}]
+
+
+def run_peer(args, runs):
+    """The result of each (task, settings), from the work folder if it is there."""
+    folder = Path(args.workdir, "peer")
+    paths = [
+        folder / f"{hashlib.sha256(json.dumps(run).encode()).hexdigest()[:16]}.json" for run in runs
+    ]
+    missing = {path: run for path, run in zip(paths, runs, strict=True) if not path.exists()}
+    if missing:
+        worker = Worker("peer.train.trials", {"runs": list(missing.values())}, args.peer_python)
+        with contextlib.closing(worker):
+            for path, (_, settings) in missing.items():
+                files.write_json(path, worker() | {"settings": settings})
+    return [files.read_json(path) for path in paths]
+
+
+def tune_peer(args, config, task):
+    steps = max(config.train.steps, 400)  # A random head needs longer than a whitened one.
+    best, best_score = peer_settings(config, steps=steps, score_test=False), -1
+    for search in peer_searches(config, best):
+        for found in run_peer(args, [(task, best | change) for change in search]):
+            if found["validation"]["map@r"] > best_score:
+                best.update(found["settings"])
+                best_score = found["validation"]["map@r"]
+    return best
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    for name in ("--peer-python", "--config", "--workdir"):
+        parser.add_argument(name, required=True)
+    parser.add_argument("--seeds", type=int, default=3)
+    args, words = parser.parse_known_args()
+    changes = dict(word.removeprefix("--config.").split("=", 1) for word in words)
+    config = validated(load_config(args.config, changes))
+    variants = {"ensemble": {}, "one learner": ONE_LEARNER}
+    key = "head_learning_rate" if config.model.frozen else "learning_rate"
+    tuning = {f"optimizer.{key}": [config.optimizer[key] * factor for factor in (1, 1 / 3, 3)]}
+    if config.model.frozen:
+        variants["whitening"] = CLOSED_FORM
+    options = {"tuning": tuning, "seeds": args.seeds, "folds": 1, "score_test": True}
+    rows = api.compare(config, variants, args.workdir, **options)
+
+    task = write_task(config, Path(args.workdir, "task.npz").resolve())
+    best = tune_peer(args, config, task)
+    runs = [(task, best | {"seed": seed, "score_test": True}) for seed in range(args.seeds)]
+    results = [found["test"] for found in run_peer(args, runs)]
+    tuned = {name: best[name] for name in ("loss", "loss_options", key, "dropout", "steps")}
+    rows.append({"name": "pytorch-metric-learning", **summarise(results, rows[0]), "tuned": tuned})
+    files.write_json(Path(args.workdir, "accuracy.json"), rows)
+    print_rows(rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""The peer's side of each row of the speed table."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.peer.data import embed_files
+from benchmarks.peer.models import DEVICE, Network, make_loss, make_scorer, wait
+from benchmarks.peer.train import make_step
+
+# The same architectures under timm's names.
+NAMES = {"facebook/dinov2-small": "vit_small_patch14_dinov2"}
+
+
+def step(backbone, batch_size, steps, precision="auto", compiled=False):
+    network = Network(NAMES.get(backbone, backbone), pretrained=False)
+    loss = make_loss("multi_similarity", batch_size)
+    step_once, _ = make_step(network, loss, 1e-5, 1e-4, precision, compiled)
+    pixels = torch.randint(256, (batch_size, 3, 224, 224), dtype=torch.uint8, device=DEVICE)
+    labels = torch.arange(batch_size, device=DEVICE) // 4
+
+    def work():
+        for _ in range(steps):
+            step_once(pixels, labels)
+        wait()
+
+    return work
+
+
+def loss(name, batch_size, calls):
+    vectors = torch.randn(batch_size, 512, device=DEVICE, requires_grad=True)
+    labels = torch.arange(batch_size, device=DEVICE) // 4
+    function = make_loss(name, batch_size // 4)
+
+    def work():
+        for _ in range(calls):
+            torch.autograd.grad(function(vectors, labels), [vectors, *function.parameters()])
+        wait()
+
+    return work
+
+
+def score(file, search):
+    stored, scorer = np.load(file), make_scorer(search)
+    vectors, labels = (torch.from_numpy(stored[key]) for key in ("embeddings", "labels"))
+    return lambda: scorer(vectors.to(DEVICE), labels.to(DEVICE))
+
+
+def embed(backbone, folder, out):
+    """A whole process, as on our side."""
+    command = [sys.executable, "-m", "benchmarks.peer.jobs", backbone, folder, out]
+    return lambda: subprocess.check_call(command)
+
+
+def _embed_folder(backbone, folder, out):
+    # Random weights take as long as published ones, and spare the peer reading them.
+    network = Network(NAMES.get(backbone, backbone), pretrained=False, width=0)
+    paths = sorted(map(str, Path(folder).rglob("*.jpg")))
+    np.savez(out, embeddings=embed_files(network, paths, batch_size=4).cpu().numpy(), paths=paths)
+
+
+if __name__ == "__main__":
+    _embed_folder(*sys.argv[1:])

@@ -1,0 +1,95 @@
+"""The peer's networks, losses and scoring: pytorch-metric-learning on timm."""
+
+import timm
+import torch
+from pytorch_metric_learning import distances, losses, miners
+from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+from pytorch_metric_learning.utils.inference import CustomKNN, FaissKNN
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
+torch.backends.cudnn.benchmark = True
+
+
+def autocast(precision="auto"):
+    wanted = ON_GPU if precision == "auto" else precision == "bfloat16"
+    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=wanted)
+
+
+def wait():
+    if ON_GPU:
+        torch.cuda.synchronize()
+
+
+class Network(torch.nn.Module):
+    """uint8 images to vectors: a backbone with frozen BatchNorm, its pooling and a linear head."""
+
+    def __init__(self, backbone, *, pretrained=True, pooling="avg", width=512):
+        super().__init__()
+        self.is_transformer, self.pooling = "vit" in backbone, pooling
+        sized = {"img_size": 224} if self.is_transformer else {}
+        self.trunk = timm.create_model(backbone, pretrained=pretrained, num_classes=0, **sized)
+        self.head = (
+            torch.nn.Linear(self.trunk.num_features, width) if width else torch.nn.Identity()
+        )
+        for name, values in (("mean", (0.485, 0.456, 0.406)), ("std", (0.229, 0.224, 0.225))):
+            self.register_buffer(name, 255 * torch.tensor(values).view(1, 3, 1, 1))
+        for module in self.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.requires_grad_(False)
+        # Nothing here is random, so evaluation mode only keeps BatchNorm's statistics fixed.
+        self.to(DEVICE, memory_format=torch.channels_last).eval()
+
+    def forward(self, pixels):
+        x = ((pixels - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        x = self.trunk.forward_features(x)
+        if self.is_transformer:
+            return self.head(x[:, 0])
+        pooled = x.mean((2, 3))
+        return self.head(pooled + x.amax((2, 3)) if self.pooling == "max+avg" else pooled)
+
+
+class Mined(torch.nn.Module):
+    def __init__(self, loss, miner):
+        super().__init__()
+        self.loss, self.miner = loss, miner
+
+    def forward(self, vectors, labels):
+        return self.loss(vectors, labels, self.miner(vectors, labels))
+
+
+def make_loss(name, classes, width=512, **options):
+    cosine = distances.CosineSimilarity()
+    makers = {
+        "multi_similarity": lambda: losses.MultiSimilarityLoss(**options),
+        "mined_multi_similarity": lambda: Mined(
+            losses.MultiSimilarityLoss(**options), miners.MultiSimilarityMiner()
+        ),
+        "contrastive": lambda: losses.ContrastiveLoss(1, 0.5, distance=cosine),
+        "triplet": lambda: losses.TripletMarginLoss(0.01, distance=cosine),
+        "supervised_contrastive": lambda: losses.SupConLoss(**options),
+        "proxy_anchor": lambda: losses.ProxyAnchorLoss(classes, width, **options),
+        "normalized_softmax": lambda: losses.NormalizedSoftmaxLoss(classes, width, **options),
+    }
+    return makers[name]().to(DEVICE)
+
+
+def make_scorer(search="own"):
+    """Recall@1, MAP@R and R-precision, by the library's own neighbour search or by FAISS."""
+    own = CustomKNN(distances.CosineSimilarity(), batch_size=4096 if ON_GPU else 1024)
+    calculator = AccuracyCalculator(
+        include=("precision_at_1", "mean_average_precision_at_r", "r_precision"),
+        k="max_bin_count",
+        device=DEVICE,
+        knn_func=own if search == "own" else FaissKNN(),
+    )
+
+    def score(vectors, labels):
+        found = calculator.get_accuracy(torch.nn.functional.normalize(vectors), labels)
+        return {
+            "recall@1": found["precision_at_1"],
+            "map@r": found["mean_average_precision_at_r"],
+            "r_precision": found["r_precision"],
+        }
+
+    return score

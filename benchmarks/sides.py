@@ -1,0 +1,80 @@
+"""Starts workers, and hands the peer the same task as ours."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+
+
+class Worker:
+    """A `benchmarks.worker` process. Jobs of `benchmarks.peer` run under `peer_python`."""
+
+    def __init__(self, job, options, peer_python):
+        module, _, name = f"benchmarks.{job}".rpartition(".")
+        python = peer_python if job.startswith("peer.") else sys.executable
+        self._process = subprocess.Popen(
+            [python, "-m", "benchmarks.worker", module, name, json.dumps(options)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=ROOT,
+            # Both sides hold the same accelerator.
+            env={**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+        )
+
+    def __call__(self):
+        print(file=self._process.stdin, flush=True)
+        answer = self._process.stdout.readline()
+        if not answer:
+            raise RuntimeError(f"A worker failed: {self._process.args}")
+        return json.loads(answer)
+
+    def close(self):
+        self._process.communicate()
+
+
+def write_task(config, file):
+    """Writes the config's split, with its features if the backbone is frozen, for the peer."""
+    from bier_jax import mesh
+    from bier_jax.config import with_changes
+    from bier_jax.training.problem import Problem
+
+    problem = Problem.open(with_changes(config, {"data.store": "stream"}), mesh.Devices.first())
+    records, splits = problem.dataset.records, problem.splits
+    np.savez(
+        file,
+        **({"features": problem.features} if config.model.frozen else {"paths": records.paths}),
+        labels=np.unique(records.labels, return_inverse=True)[1],
+        train=splits.train,
+        validation=splits.validation.queries if splits.validation else np.zeros(0, int),
+        test=splits.tests["test"][0].queries,
+    )
+    return str(file)
+
+
+def peer_settings(config, **changes):
+    """The config's recipe in the peer's terms. It gets every generic aid that we use."""
+    return {
+        "seed": config.seed,
+        "backbone": config.model.backbone.removeprefix("timm/"),
+        "pooling": config.model.pooling[0],
+        "flip_average": config.model.flip_average,
+        "min_area": config.augment.min_area,
+        "dropout": config.head.dropout,
+        "loss": config.loss.name,
+        "loss_options": {},
+        "learning_rate": config.optimizer.learning_rate,
+        "head_learning_rate": config.optimizer.head_learning_rate,
+        "average": config.optimizer.average,
+        "steps": config.train.steps,
+        "batch_size": config.train.batch_size,
+        "per_class": config.train.per_class,
+        "refit": config.train.refit == "training",
+        "score_test": True,
+        **changes,
+    }

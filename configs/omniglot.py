@@ -1,0 +1,28 @@
+"""Omniglot from scratch on a CPU: trains on 30 alphabets and scores 20 others.
+
+bier train --config=configs/omniglot.py [--config.data.root=DIR]
+"""
+
+from ml_collections import ConfigDict
+
+from bier_jax import default_config
+
+
+def get_config() -> ConfigDict:
+    return default_config(
+        {
+            "data.layout": "omniglot",
+            "data.validation_share": 0.1,
+            "image.resize": 28,
+            "image.size": 28,
+            "augment.flip": False,
+            "augment.distortion": 0.15,
+            "augment.turned_classes": True,
+            "model.backbone": "small",
+            "model.pooling": ("flat",),
+            "model.train_statistics": True,
+            "optimizer.learning_rate": 3e-3,
+            "optimizer.weight_decay": 0.05,
+            "train.steps": 4000,
+        }
+    )

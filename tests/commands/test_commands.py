@@ -1,0 +1,174 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import onnxruntime
+import pytest
+from PIL import Image
+
+import bier_jax
+from bier_jax.main import execute
+from tests import tiny
+
+
+@pytest.fixture
+def bier(capsys):
+    def call(*words, status=0):
+        assert execute(list(map(str, words))) == status
+        printed = capsys.readouterr()
+        return printed.err if status else printed.out
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def gallery(finished_run, photos, tmp_path_factory):
+    out = tmp_path_factory.mktemp("gallery") / "gallery.npz"
+    assert execute(["embed", f"--model={finished_run}", f"--out={out}", str(photos)]) == 0
+    return out
+
+
+def test_help_imports_no_array_library():
+    script = "import sys, bier_jax.main as m; m.parse(['report', 'x']); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"jax", "numpy", "ml_collections"} & set(loaded)
+
+
+def test_every_route_gives_the_same_vectors(bier, finished_run, gallery, tmp_path):
+    trained, embedded = np.load(finished_run / "embeddings.npz"), np.load(gallery)
+    paths, model = trained["paths"].tolist(), bier_jax.load(finished_run / "model")
+    images = [Image.open(path) for path in paths]
+    for format in ("onnx", "stablehlo"):
+        bier(
+            "export", f"--model={finished_run}", f"--format={format}", f"--out={tmp_path / format}"
+        )
+    session = onnxruntime.InferenceSession(tmp_path / "onnx")
+    routes = [
+        embedded["embeddings"][np.searchsorted(embedded["paths"], paths)],
+        model.embed(paths),
+        model.embed(images),
+        model.embed(np.stack(images)),
+        np.concatenate([model.embed(path) for path in paths]),
+        session.run(None, {session.get_inputs()[0].name: np.stack(images)})[0],
+        jax.export.deserialize(bytearray((tmp_path / "stablehlo").read_bytes())).call(
+            np.stack(images)
+        ),
+    ]
+    for vectors in routes:
+        np.testing.assert_allclose(vectors, trained["embeddings"], atol=1e-5)
+
+
+def test_new_batch_sizes_do_not_compile(finished_run):
+    model = bier_jax.load(finished_run)
+    for count in (0, 1, 2, 7, 30, 150, 197, 400):
+        assert model.embed(np.zeros((count, 10, 10, 3), np.uint8)).shape == (count, 12)
+    assert model._compiled._cache_size() == 2
+
+
+def test_evaluating_a_model_or_its_embeddings_repeats_the_runs_figures(bier, finished_run):
+    expected = tiny.read(finished_run, "results.json")
+    for source in (
+        f"--model={finished_run / 'model'}",
+        f"--embeddings={finished_run}/embeddings.npz",
+    ):
+        found = json.loads(bier("evaluate", source, "--json"))
+        assert found["map@r"] == pytest.approx(expected["map@r"])
+        short = json.loads(bier("evaluate", source, "--json", "--learners=2"))
+        assert short["map@r"] == pytest.approx(expected["prefix_map@r"][1])
+    assert f"{expected['map@r']:.2%}" in bier("evaluate", source)
+
+
+def test_evaluating_on_data_scores_every_class(bier, finished_run, photos, gallery):
+    found = json.loads(
+        bier("evaluate", f"--model={finished_run}", f"--data={photos}", "--json", "--nmi")
+    )
+    stored = np.load(gallery)
+    scores = stored["embeddings"] @ stored["embeddings"].T - 9 * np.eye(144)
+    assert found["recall@1"] == pytest.approx(
+        np.mean(stored["labels"][scores.argmax(1)] == stored["labels"])
+    )
+    assert found["queries"] == 144
+    assert 0 < found["nmi"] <= 1
+
+
+@pytest.mark.parametrize(("flags", "width"), [((), 12), (("--learners=2",), 6)])
+def test_search_gives_the_exact_neighbours(bier, finished_run, gallery, tmp_path, flags, width):
+    stored, page = np.load(gallery), tmp_path / "found.html"
+    vectors = stored["embeddings"][:, :width]
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    command = ["search", f"--model={finished_run}", f"--gallery={gallery}", *flags, "--k=3"]
+    lines = bier(*command, "--json", f"--html={page}", *stored["paths"][[5, 50]]).splitlines()
+    for row, found in zip((5, 50), map(json.loads, lines), strict=True):
+        order = np.argsort(-vectors @ vectors[row])[:3]
+        assert found["query"] == stored["paths"][row]
+        assert [match["path"] for match in found["matches"]] == stored["paths"][order].tolist()
+        scores = [match["score"] for match in found["matches"]]
+        assert scores == pytest.approx(vectors[order] @ vectors[row], abs=1e-5)
+    assert page.read_text().count("<img") == 8
+    assert "1.0000" in bier(*command, stored["paths"][5])
+
+
+def test_another_models_gallery_is_refused(bier, finished_run, gallery, photos, tmp_path):
+    np.savez(tmp_path / "other.npz", **{**np.load(gallery), "model_id": "another"})
+    command = ["search", f"--model={finished_run}", f"--gallery={tmp_path}/other.npz", photos]
+    assert "made by model another" in bier(*command, status=2)
+
+
+def test_a_broken_image_is_named_and_does_not_cost_the_rest(
+    bier, finished_run, photos, tmp_path, caplog
+):
+    folder = shutil.copytree(photos / "class 00", tmp_path / "photos")
+    (folder / "2.png").write_bytes(b"\x89PNG cut short")
+    printed = bier("embed", f"--model={finished_run}", f"--out={tmp_path}/out.npz", folder)
+    stored = np.load(tmp_path / "out.npz")
+    assert "1 broken" in printed
+    assert str(folder / "2.png") in caplog.text
+    assert len(stored["paths"]) == 5
+    expected = bier_jax.load(finished_run).embed(stored["paths"])
+    np.testing.assert_allclose(stored["embeddings"], expected, atol=1e-5)
+
+
+def test_prepared_data_trains_to_the_same_result(bier, finished_run, photos, tmp_path):
+    bier(
+        "prepare",
+        f"--config={tiny.__file__}",
+        f"--config.data.root={photos}",
+        f"--out={tmp_path}/data",
+    )
+    tiny.train(tmp_path / "data", tmp_path / "run")
+    assert tiny.losses(tmp_path / "run") == tiny.losses(finished_run)
+
+
+def test_the_cache_can_be_found_and_cleared(bier, tmp_path, monkeypatch):
+    monkeypatch.setenv("BIER_CACHE", str(tmp_path))
+    for kind in ("features", "datasets"):
+        (tmp_path / kind).mkdir()
+        (tmp_path / kind / "file").write_bytes(bytes(2_000_000))
+    assert bier("cache").count("2.0 MB") == 2
+    bier("cache", "--clear")
+    assert [path.parent.name for path in tmp_path.rglob("file")] == ["datasets"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--config=configs/demo.py --config.train.step=1", "Did you mean 'train.steps'"),
+        ("--config=configs/demo.py --config.loss.name=triplets", "Did you mean 'triplet'"),
+        ("--config=configs/demo.py --config.loss.options.alfa=1", "Did you mean 'alpha'"),
+        ("--config=configs/demo.py --processes=2", "together"),
+        ("embed --model=nowhere --out=x.npz .", "holds no model"),
+        ("embed --model={run} --out=photo.jpg .", ".npz"),
+        ("embed --model={run} --learners=4 --out=x.npz .", "3 learner"),
+        ("evaluate --embeddings=unlabelled.npz", "no labels"),
+        ("report nowhere", "nowhere"),
+    ],
+)
+def test_a_mistake_ends_with_status_2_and_its_cause(
+    bier, finished_run, tmp_path, monkeypatch, words, message
+):
+    monkeypatch.chdir(tmp_path)
+    np.savez("unlabelled.npz", embeddings=np.eye(3))
+    assert message in bier(*words.format(run=finished_run).split(), status=2)

@@ -1,0 +1,49 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bier_jax.data.augment import Augmentation, augment
+
+IMAGE = np.random.default_rng(0).integers(256, size=(6, 6, 3), dtype=np.uint8)
+
+
+def views_of(image, size, labels=None, **how):
+    labels = np.arange(200) if labels is None else labels
+    images = np.broadcast_to(image, (len(labels), *image.shape))
+    run = jax.jit(lambda key: augment(key, images, labels, size, Augmentation(**how), jnp.float32))
+    return jax.device_get(run(jax.random.key(0)))
+
+
+def distinct(views):
+    return {np.asarray(view, np.float32).tobytes() for view in views}
+
+
+def test_views_are_every_crop_and_its_mirror_image_and_nothing_else():
+    crops = [IMAGE[y : y + 4, x : x + 4] for y in range(3) for x in range(3)]
+    assert distinct(views_of(IMAGE, 4)[0]) == distinct(crops)
+    mirrored = [crop[:, ::-1] for crop in crops]
+    assert distinct(views_of(IMAGE, 4, flip=True)[0]) == distinct(crops + mirrored)
+
+
+def test_resized_crops_cover_the_asked_range_of_areas():
+    ramps = np.stack([*np.mgrid[:64, :64], np.zeros((64, 64))], axis=-1).astype(np.uint8)
+    views = views_of(ramps, 8, min_area=0.25)[0]
+    spans = np.ptp(views[..., :2], axis=(1, 2)) * 8 / 7
+    areas = spans.prod(1) / 64**2
+    assert 0.24 < areas.min() < 0.3
+    assert 0.9 < areas.max() <= 1.001
+
+
+def test_each_turn_is_a_class_and_a_class_keeps_one_turn_in_a_batch():
+    views, labels = views_of(IMAGE, 6, np.arange(200) // 2, turned_classes=True)
+    turns = [np.rot90(side, k) for side in (IMAGE, IMAGE[::-1]) for k in range(4)]
+    assert distinct(views) == distinct(turns)
+    np.testing.assert_array_equal(labels[::2], labels[1::2])
+    np.testing.assert_array_equal(labels // 8, np.arange(200) // 2)
+    assert all(len(distinct(views[labels % 8 == turn])) == 1 for turn in range(8))
+
+
+def test_distortion_moves_pixels_by_no_more_than_its_strength_allows():
+    ramps = np.stack([*np.mgrid[:32, :32], np.zeros((32, 32))], axis=-1).astype(np.uint8)
+    moved = np.abs(views_of(ramps, 32, distortion=0.1)[0] - ramps)
+    assert 3 < moved.max() <= 0.1 * (15.5 + 15.5 + 16)
