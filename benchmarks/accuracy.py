@@ -8,13 +8,14 @@ ours gets. A stopped comparison resumes.
 """
 
 import argparse
+import concurrent.futures
 import contextlib
 import hashlib
 import json
 from pathlib import Path
 
 from benchmarks.sides import Worker, peer_settings, write_task
-from bier_jax import api, files, load_config
+from bier_jax import api, files, load_config, mesh
 from bier_jax.commands.compare import print_rows
 from bier_jax.config import validated
 from bier_jax.training.compare import summarise
@@ -64,7 +65,8 @@ def run_peer(args, runs):
     return [files.read_json(path) for path in paths]
 
 
-def tune_peer(args, config, task):
+def score_peer(args, config, task):
+    """The peer's best settings on validation, and their test results for each seed."""
     steps = max(config.train.steps, 400)  # A random head needs longer than a whitened one.
     best, best_score = peer_settings(config, steps=steps, score_test=False), -1
     for search in peer_searches(config, best):
@@ -72,7 +74,8 @@ def tune_peer(args, config, task):
             if found["validation"]["map@r"] > best_score:
                 best.update(found["settings"])
                 best_score = found["validation"]["map@r"]
-    return best
+    runs = [(task, best | {"seed": seed, "score_test": True}) for seed in range(args.seeds)]
+    return best, [found["test"] for found in run_peer(args, runs)]
 
 
 def main():
@@ -91,12 +94,13 @@ def main():
     if config.model.frozen:
         variants["whitening"] = CLOSED_FORM
     options = {"tuning": tuning, "seeds": args.seeds, "folds": 1, "score_test": True}
-    rows = api.compare(config, variants, args.workdir, **options)
-
+    Path(args.workdir).mkdir(parents=True, exist_ok=True)
     task = write_task(config, Path(args.workdir, "task.npz").resolve())
-    best = tune_peer(args, config, task)
-    runs = [(task, best | {"seed": seed, "score_test": True}) for seed in range(args.seeds)]
-    results = [found["test"] for found in run_peer(args, runs)]
+    # On an accelerator each side works while the other compiles or starts its loaders.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        peer = None if mesh.on_cpu() else pool.submit(score_peer, args, config, task)
+        rows = api.compare(config, variants, args.workdir, **options)
+        best, results = peer.result() if peer else score_peer(args, config, task)
     tuned = {name: best[name] for name in ("loss", "loss_options", key, "dropout", "steps")}
     rows.append({"name": "pytorch-metric-learning", **summarise(results, rows[0]), "tuned": tuned})
     files.write_json(Path(args.workdir, "accuracy.json"), rows)

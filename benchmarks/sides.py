@@ -44,6 +44,7 @@ def write_task(config, file):
     from bier_jax.config import with_changes
     from bier_jax.training.problem import Problem
 
+    mesh.prepare_process()
     problem = Problem.open(with_changes(config, {"data.store": "stream"}), mesh.Devices.first())
     records, splits = problem.dataset.records, problem.splits
     np.savez(

@@ -49,7 +49,7 @@ _DEFAULTS: dict[str, Any] = {
         "weighting": "score",
         "flip_average": False,
     },
-    "head": {"shrinkages": (), "hard_negatives": 20, "dropout": 0.0},
+    "head": {"shrinkages": (), "dropout": 0.0},
     "loss": {"name": "multi_similarity", "options": {}, "rule": "relative"},
     "diversity": {
         "init": "none",

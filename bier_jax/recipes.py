@@ -12,6 +12,8 @@ FINE_TUNED: dict[str, Any] = {
     "cpu_advice": "Add :frozen to the config's name to train only the head, in a small part of that.",
     "augment.min_area": 0.35,
     "model.pooling": ("max+avg",),
+    "model.learners": 2,
+    "model.group_sizes": (64, 448),
     "head.shrinkages": (0.3,),
     "optimizer.learning_rate": 1e-4,
     "optimizer.head_learning_rate": 3e-4,

@@ -17,7 +17,7 @@ from bier_jax.training import plan
 from bier_jax.training.decorrelate import decorrelate
 from bier_jax.training.problem import Problem
 from bier_jax.training.step import Batch, Constants, State, map_features, weights_of
-from bier_jax.training.whitening import Start, Whitening, plain_start, start_shapes
+from bier_jax.training.whitening import Start, plain_start, start_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Fit:
         """The first state, and its shrinkage: the one given, or else the best on validation."""
         config, features = self.config, self.problem.features[self.rows]
         if config.head.shrinkages:
-            start, shrinkage = self._whitened_start(features, shrinkage)
+            start, shrinkage = self._whitened_start(shrinkage)
         else:
             start = plain_start(features, config.model.width, config.seed)
         if config.diversity.init != "none" and config.model.learners > 1:
@@ -119,14 +119,12 @@ class Fit:
         extractor, groups = self.problem.reader.extractor, self.trainer.objective.group_sizes
         return Model(extractor, variables, head, groups, self.config.model.weighting)
 
-    def _whitened_start(self, features: np.ndarray, shrinkage: float | None) -> tuple[Start, float]:
+    def _whitened_start(self, shrinkage: float | None) -> tuple[Start, float]:
         options = self.config.head.shrinkages
-        whitening = Whitening(features, self.classes, self.config.seed)
+        whitening = self.problem.whitening(self.rows, self.classes)
 
         def start_at(shrinkage: float) -> Start:
-            return whitening.start(
-                shrinkage, self.trainer.objective.group_sizes, self.config.head.hard_negatives
-            )
+            return whitening.start(shrinkage, self.trainer.objective.group_sizes)
 
         if shrinkage is None and (len(options) == 1 or self.problem.splits.validation is None):
             shrinkage = options[len(options) // 2]

@@ -23,6 +23,7 @@ from bier_jax.retrieval.embeddings_file import Embeddings
 from bier_jax.retrieval.model import Extractor, Model
 from bier_jax.retrieval.model_file import digest
 from bier_jax.training.features import FeatureReader
+from bier_jax.training.whitening import Whitening
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class Problem:
     variables: dict[str, Any]
     weights_id: str
     identity: tuple[Any, Any, Any]  # The settings behind the store, the features and the splits.
+    _whitenings: dict[bytes, Whitening] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def open(
@@ -117,6 +119,13 @@ class Problem:
     @functools.cached_property
     def untrained_validation(self) -> scoring.Metrics:
         return self.validate(self.untrained)
+
+    def whitening(self, rows: np.ndarray, classes: np.ndarray) -> Whitening:
+        """The statistics of these rows. They are slow to find, and the same for every trial."""
+        key = rows.tobytes()
+        if key not in self._whitenings:
+            self._whitenings[key] = Whitening(self.features[rows], classes)
+        return self._whitenings[key]
 
     def embed(self, model: Model, rows: np.ndarray) -> Embeddings:
         if model.variables is self.variables:
