@@ -1,6 +1,6 @@
 """Our recipe against one learner, closed-form whitening and a tuned pytorch-metric-learning.
 
-    python -m benchmarks.accuracy --peer-python=PATH --config=FILE --workdir=DIR [--config.KEY=VALUE]
+    python -m benchmarks.accuracy --peer-python=PATH --config=FILE --workdir=DIR [--config.K=V]
 
 Both sides get the same features or images, split, batches, schedule and refit, and choose
 everything on the validation classes. The peer searches one setting at a time, in more trials than
@@ -14,14 +14,18 @@ import hashlib
 import json
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.sides import Worker, peer_settings, write_task
 from bier_jax import api, files, load_config, mesh
 from bier_jax.commands.compare import print_rows
 from bier_jax.config import validated
-from bier_jax.training.compare import summarise
+from bier_jax.retrieval.model_file import digest
+from bier_jax.training.compare import differences, summarise
+from bier_jax.training.plan import run_length
 
 ONE_LEARNER = {"model.learners": 1, "model.group_sizes": ()}
-CLOSED_FORM = ONE_LEARNER | {"train.steps": 1, "optimizer.head_learning_rate": 0.0}
+UNTRAINED = {"train.steps": 1, "optimizer.head_learning_rate": 0.0}
 LOSSES = (
     *("multi_similarity", "mined_multi_similarity", "supervised_contrastive"),
     *("proxy_anchor", "normalized_softmax", "contrastive"),
@@ -37,7 +41,8 @@ CONSTANTS = {
 def peer_searches(config, best):
     """Lists of changes to try in turn. `best` holds the winners so far."""
     if not config.model.frozen:
-        yield [{"loss": loss} for loss in ("multi_similarity", "proxy_anchor")]
+        yield [{"loss": loss} for loss in LOSSES[:4]]
+        yield [{"head_learning_rate": best["head_learning_rate"] * factor} for factor in (3, 10)]
         yield [{"learning_rate": best["learning_rate"] * factor} for factor in (0.5, 2)]
         return
     yield [{"loss": loss, "head_learning_rate": rate} for loss in LOSSES for rate in (3e-4, 3e-3)]
@@ -52,7 +57,7 @@ def peer_searches(config, best):
 
 def run_peer(args, runs):
     """The result of each (task, settings), from the work folder if it is there."""
-    folder = Path(args.workdir, "peer")
+    folder = Path(args.workdir, "peer", digest(dict(np.load(runs[0][0]))) if runs else "")
     paths = [
         folder / f"{hashlib.sha256(json.dumps(run).encode()).hexdigest()[:16]}.json" for run in runs
     ]
@@ -67,7 +72,8 @@ def run_peer(args, runs):
 
 def score_peer(args, config, task):
     """The peer's best settings on validation, and their test results for each seed."""
-    steps = max(config.train.steps, 400)  # A random head needs longer than a whitened one.
+    # A random head needs longer than a whitened one.
+    steps = max(run_length(config, len(np.load(task)["train"])), 400)
     best, best_score = peer_settings(config, steps=steps, score_test=False), -1
     for search in peer_searches(config, best):
         for found in run_peer(args, [(task, best | change) for change in search]):
@@ -76,6 +82,30 @@ def score_peer(args, config, task):
                 best_score = found["validation"]["map@r"]
     runs = [(task, best | {"seed": seed, "score_test": True}) for seed in range(args.seeds)]
     return best, [found["test"] for found in run_peer(args, runs)]
+
+
+def score_ours(args, config, task):
+    def compare(variants, key, values):
+        options = {"seeds": args.seeds, "folds": 1, "score_test": True}
+        return api.compare(config, variants, args.workdir, tuning={key: values}, **options)
+
+    key = "head_learning_rate" if config.model.frozen else "learning_rate"
+    rates = [config.optimizer[key] * factor for factor in (1, 1 / 3, 3)]
+    if not config.model.frozen:
+        return compare({"ensemble": {}, "one learner": ONE_LEARNER}, f"optimizer.{key}", rates)
+    # A single learner wider than the features would start with some axes counted twice.
+    width = min(config.model.width, np.load(task)["features"].shape[1])
+    variants = {
+        "ensemble": {},
+        "ensemble, no boosting weights": {"loss.rule": "none"},
+        "ensemble, start alone": UNTRAINED,
+        "one learner": ONE_LEARNER | {"model.width": width},
+    }
+    rows = compare(variants, f"optimizer.{key}", rates)
+    (whitening,) = compare(
+        {"whitening": ONE_LEARNER | UNTRAINED}, "model.width", [64, 128, 256, width]
+    )
+    return [*rows, whitening | {"difference": differences(whitening, rows[0])}]
 
 
 def main():
@@ -88,20 +118,24 @@ def main():
     args, words = parser.parse_known_args()
     changes = dict(word.removeprefix("--config.").split("=", 1) for word in words)
     config = validated(load_config(args.config, changes))
-    variants = {"ensemble": {}, "one learner": ONE_LEARNER}
-    key = "head_learning_rate" if config.model.frozen else "learning_rate"
-    tuning = {f"optimizer.{key}": [config.optimizer[key] * factor for factor in (1, 1 / 3, 3)]}
-    if config.model.frozen:
-        variants["whitening"] = CLOSED_FORM
-    options = {"tuning": tuning, "seeds": args.seeds, "folds": 1, "score_test": True}
     Path(args.workdir).mkdir(parents=True, exist_ok=True)
     task = write_task(config, Path(args.workdir, "task.npz").resolve())
     # On an accelerator each side works while the other compiles or starts its loaders.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         peer = None if mesh.on_cpu() else pool.submit(score_peer, args, config, task)
-        rows = api.compare(config, variants, args.workdir, **options)
+        rows = score_ours(args, config, task)
         best, results = peer.result() if peer else score_peer(args, config, task)
-    tuned = {name: best[name] for name in ("loss", "loss_options", key, "dropout", "steps")}
+    tuned = {
+        name: best[name]
+        for name in (
+            "loss",
+            "loss_options",
+            "learning_rate",
+            "head_learning_rate",
+            "dropout",
+            "steps",
+        )
+    }
     rows.append({"name": "pytorch-metric-learning", **summarise(results, rows[0]), "tuned": tuned})
     files.write_json(Path(args.workdir, "accuracy.json"), rows)
     print_rows(rows)

@@ -55,9 +55,7 @@ def compile_step(devices, batch_size, changes):
 def main():
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", max(case[0] for case in CASES))
-    print(
-        "| devices | batch | option | state and batch, GB | scratch, GB | TFLOP | communicated, MB |"
-    )
+    print("| devices | batch | option | arguments, GB | scratch, GB | TFLOP | communicated, MB |")
     print("|---" * 7 + "|")
     for devices, batch_size, changes in CASES:
         compiled = compile_step(devices, batch_size, changes)

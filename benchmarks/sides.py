@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from bier_jax import default_config
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -60,9 +62,15 @@ def write_task(config, file):
 
 def peer_settings(config, **changes):
     """The config's recipe in the peer's terms. It gets every generic aid that we use."""
+    image, defaults = config.image.to_dict(), default_config()
+    fixed = (config.model.width, config.optimizer.weight_decay, config.data.crop_to_box)
+    if fixed != (512, 1e-4, False) or (
+        image != defaults.image.to_dict() and not config.model.frozen
+    ):
+        raise SystemExit("The peer has only the default width, weight decay and image settings.")
     return {
         "seed": config.seed,
-        "backbone": config.model.backbone.removeprefix("timm/"),
+        "backbone": config.model.backbone,
         "pooling": config.model.pooling[0],
         "flip_average": config.model.flip_average,
         "min_area": config.augment.min_area,

@@ -1,4 +1,4 @@
-"""Default settings, config files, overrides and validation. `docs/configuration.md` has the keys."""
+"""Default settings, config files, overrides and validation. See `docs/configuration.md`."""
 
 import ast
 import importlib.resources

@@ -19,8 +19,9 @@ _REBUILT_CACHES = ("compiled", "features", "pixels", "surveys")
 
 
 def cache_dir(kind: str = "") -> Path:
-    """The folder for one kind of cache, under `$BIER_CACHE` or the user's cache folder."""
-    folder = Path(os.environ.get("BIER_CACHE") or platformdirs.user_cache_dir("bier_jax")) / kind
+    """One kind of cache, in `bier_jax` under `$BIER_CACHE` or the user's cache folder."""
+    # A folder of our own even there, since clearing it must not touch a user's files.
+    folder = Path(os.environ.get("BIER_CACHE") or platformdirs.user_cache_dir()) / "bier_jax" / kind
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

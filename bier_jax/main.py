@@ -23,6 +23,10 @@ from bier_jax.errors import UserError
 
 COMMANDS = (train, evaluate, embed, search, export, report, compare, prepare, cache)
 MISTAKE, STOPPED = 2, 75
+_OUT_OF_MEMORY = (
+    "The device is out of memory. Free it of other jobs; in training, lower train.batch_size, "
+    "or set model.remat=true or data.store=disk."
+)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -53,6 +57,11 @@ def execute(argv: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        return MISTAKE
+    except (RuntimeError, ValueError) as error:  # JAX raises either when a device is full.
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        print(f"error: {_OUT_OF_MEMORY}", file=sys.stderr)
         return MISTAKE
     except KeyboardInterrupt as stop:
         print(f"{str(stop) or 'Stopped.'} Give the same command to go on.", file=sys.stderr)

@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from bier_jax import files, host
-from bier_jax.errors import UserError
+from bier_jax.errors import UserError, look_up
 
 HEARTBEAT_SECONDS = 30
 _CPU_PIXEL_BYTES = 1 << 30
@@ -51,9 +51,9 @@ def on_cpu() -> bool:
 
 def compute_dtype(precision: str) -> jnp.dtype:
     """The backbone's arithmetic. `"auto"` is bfloat16 on an accelerator and float32 on a CPU."""
-    if precision == "auto":
-        precision = "float32" if on_cpu() else "bfloat16"
-    return jnp.dtype(precision)
+    types = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
+    automatic = types["float32" if on_cpu() else "bfloat16"]
+    return jnp.dtype(look_up("precision", precision, {**types, "auto": automatic}))
 
 
 def gather(local: np.ndarray) -> np.ndarray:

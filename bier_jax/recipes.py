@@ -9,7 +9,7 @@ from bier_jax.config import default_config
 from bier_jax.errors import look_up
 
 FINE_TUNED: dict[str, Any] = {
-    "cpu_advice": "Add :frozen to the config's name to train only the head, in a small part of that.",
+    "cpu_advice": "Add :frozen to the config's name to train only the head, far sooner.",
     "augment.min_area": 0.35,
     "model.pooling": ("max+avg",),
     "model.learners": 2,
@@ -37,7 +37,7 @@ FROZEN_DINOV2: dict[str, Any] = {
     "head.shrinkages": (0.01, 0.1, 0.5, 0.9),
 }
 
-# The architecture, losses and preprocessing of the paper, and the optimiser of its authors' program.
+# The paper's architecture, losses and preprocessing, and the optimiser of its authors' program.
 BIER: dict[str, Any] = {
     "image.fit": "pad",
     "model.backbone": "googlenet",

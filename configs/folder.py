@@ -2,7 +2,7 @@
 
     bier train --config=configs/folder.py --config.data.root=PHOTOS
 
-Add `--config.train.refit=all` to fit the final model on every class once it is measured.
+To fit a final model on every class, add `--config.train.refit=all` and a new `--workdir`.
 """
 
 from ml_collections import ConfigDict

@@ -72,12 +72,12 @@ class Images:
 class Head(torch.nn.Module):
     """A linear layer on standardised features, as our whitening starts from."""
 
-    def __init__(self, features, dropout):
+    def __init__(self, features, dropout, bias):
         super().__init__()
         self.register_buffer("mean", features.mean(0))
         self.register_buffer("scale", (features.var(0) + 0.01 * features.var(0).mean()).rsqrt())
         self.dropout = torch.nn.Dropout(dropout)
-        self.head = torch.nn.Linear(features.shape[1], 512, bias=False, device=DEVICE)
+        self.head = torch.nn.Linear(features.shape[1], 512, bias=bias, device=DEVICE)
 
     def forward(self, features):
         return self.head(self.dropout((features - self.mean) * self.scale))
@@ -90,7 +90,9 @@ class Features:
         self.features, self.settings = torch.from_numpy(task["features"]).to(DEVICE), settings
 
     def network(self, rows):
-        return Head(self.features[rows], self.settings["dropout"])
+        # Proxy-anchor wants all other classes' scores below 0, which takes a shared offset.
+        bias = self.settings["loss"] == "proxy_anchor"
+        return Head(self.features[rows], self.settings["dropout"], bias)
 
     def batches(self, rows):
         return (self.features[batch] for batch in torch.from_numpy(rows).to(DEVICE))

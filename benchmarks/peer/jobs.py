@@ -8,15 +8,12 @@ import numpy as np
 import torch
 
 from benchmarks.peer.data import embed_files
-from benchmarks.peer.models import DEVICE, Network, make_loss, make_scorer, wait
+from benchmarks.peer.models import DEVICE, ON_GPU, Network, make_loss, make_scorer, wait
 from benchmarks.peer.train import make_step
-
-# The same architectures under timm's names.
-NAMES = {"facebook/dinov2-small": "vit_small_patch14_dinov2"}
 
 
 def step(backbone, batch_size, steps, precision="auto", compiled=False):
-    network = Network(NAMES.get(backbone, backbone), pretrained=False)
+    network = Network(backbone, pretrained=False)
     loss = make_loss("multi_similarity", batch_size)
     step_once, _ = make_step(network, loss, 1e-5, 1e-4, precision, compiled)
     pixels = torch.randint(256, (batch_size, 3, 224, 224), dtype=torch.uint8, device=DEVICE)
@@ -57,9 +54,13 @@ def embed(backbone, folder, out):
 
 def _embed_folder(backbone, folder, out):
     # Random weights take as long as published ones, and spare the peer reading them.
-    network = Network(NAMES.get(backbone, backbone), pretrained=False, width=0)
+    network = Network(backbone, pretrained=False, width=0)
     paths = sorted(map(str, Path(folder).rglob("*.jpg")))
-    np.savez(out, embeddings=embed_files(network, paths, batch_size=4).cpu().numpy(), paths=paths)
+    np.savez(
+        out,
+        embeddings=embed_files(network, paths, batch_size=128 if ON_GPU else 4).cpu().numpy(),
+        paths=paths,
+    )
 
 
 if __name__ == "__main__":

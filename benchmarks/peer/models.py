@@ -8,6 +8,7 @@ from pytorch_metric_learning.utils.inference import CustomKNN, FaissKNN
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
+TIMM_NAMES = {"facebook/dinov2-small": "vit_small_patch14_dinov2.lvd142m"}
 torch.backends.cudnn.benchmark = True
 
 
@@ -26,6 +27,7 @@ class Network(torch.nn.Module):
 
     def __init__(self, backbone, *, pretrained=True, pooling="avg", width=512):
         super().__init__()
+        backbone = TIMM_NAMES.get(backbone, backbone.removeprefix("timm/"))
         self.is_transformer, self.pooling = "vit" in backbone, pooling
         sized = {"img_size": 224} if self.is_transformer else {}
         self.trunk = timm.create_model(backbone, pretrained=pretrained, num_classes=0, **sized)

@@ -16,5 +16,6 @@ def run(args: Namespace) -> None:
 
     done = api.embed(options.embedder_of(args), args.paths, args.out)
     print(
-        f"{args.out}: {done['images']:,} vectors of width {done['width']}; {done['broken']} broken image(s) skipped."
+        f"{args.out}: {done['images']:,} vectors of width {done['width']}; "
+        f"{done['broken']} broken image(s) skipped."
     )

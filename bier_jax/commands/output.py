@@ -34,7 +34,8 @@ def print_results(results: Mapping[str, Any], as_json: bool) -> None:
     rows = [[key, *(f"{column[key]:.2%}" for column in columns.values())] for key in keys]
     print(table([["", *columns], *rows]))
     print(
-        f"{results['queries']:,.0f} queries; {results['queries_without_match']:,.0f} more had no match to find."
+        f"{results['queries']:,.0f} queries; "
+        f"{results['queries_without_match']:,.0f} more had no match to find."
     )
     if results.get("learner_correlation") is not None:
         each = ", ".join(f"{recall:.2%}" for recall in results["learner_recall@1"])

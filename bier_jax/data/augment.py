@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,7 @@ def centre_crop(images: Array, size: int) -> Array:
 
 
 def augment(
-    key: Array, images: Array, labels: Array, size: int, how: Augmentation, dtype: jnp.dtype
+    key: Array, images: Array, labels: Array, size: int, how: Augmentation, dtype: DTypeLike
 ) -> tuple[Array, Array]:
     """Views (N, size, size, 3) in 0..255 of square uint8 `images`, and their labels."""
     turn_key, view_key, color_key = jax.random.split(key, 3)
@@ -56,7 +57,7 @@ def _turn(image: Array, variant: Array) -> Array:
 
 
 def _crop(
-    images: Array, uniform: Array, mirrored: Array, size: int, min_area: float, dtype: jnp.dtype
+    images: Array, uniform: Array, mirrored: Array, size: int, min_area: float, dtype: DTypeLike
 ) -> Array:
     """Crops, resizes and flips with two matrix products, which accelerators do fastest."""
     stored = images.shape[1]

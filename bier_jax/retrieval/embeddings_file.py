@@ -23,7 +23,7 @@ class Embeddings:
 
     vectors: np.ndarray
     labels: np.ndarray | None = None
-    paths: np.ndarray | Sequence[str] | None = None
+    paths: np.ndarray | None = None
     model_id: str | None = None
     group_sizes: Sequence[int] | None = None
 

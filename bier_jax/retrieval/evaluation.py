@@ -1,5 +1,6 @@
 """Scores a stored model on labelled images."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -17,20 +18,24 @@ from bier_jax.errors import UserError
 from bier_jax.retrieval import scoring
 from bier_jax.retrieval.embedder import Embedder
 
+logger = logging.getLogger(__name__)
+
 
 def run_record(model: files.PathLike) -> dict[str, Any] | None:
-    """The `config.json` of the run that a run folder or `model/` folder belongs to."""
+    """The config and results of the run that a run folder or `model/` folder belongs to."""
     folder = epath.Path(model)
     for run in (folder, folder.parent):
         if (run / "results.json").exists() and (run / "config.json").exists():
-            return files.read_json(run / "config.json")
+            return files.read_json(run / "config.json") | {
+                "results": files.read_json(run / "results.json")
+            }
     return None
 
 
 def on_test_set(embedder: Embedder, record: dict[str, Any], **options: Any) -> scoring.Metrics:
     """Scores the test set of the run that `record` describes, under its own protocol."""
     data = record["config"]["data"]
-    if record["config"]["train"]["refit"] == "all":
+    if record["results"]["refit"] == "all":
         raise UserError(
             "This model was fitted on its test classes too, so they cannot score it. Its run's "
             "results.json has the figures from before that fit; or give other images with --data."
@@ -58,6 +63,9 @@ def on_test_set(embedder: Embedder, record: dict[str, Any], **options: Any) -> s
 def on_data(embedder: Embedder, path: str, **options: Any) -> scoring.Metrics:
     """Scores every class under `path`: queries against the gallery if a manifest names them."""
     records = list_images([path])
+    if (records.has(Role.QUERY) != records.has(Role.GALLERY)).any():
+        records = records.take(records.has(Role.QUERY | Role.GALLERY))
+        logger.info("Scoring the %d images that are marked as query or gallery.", len(records))
     unlabelled = records.paths[records.labels == ""]
     if len(unlabelled):
         raise UserError(

@@ -47,7 +47,8 @@ class Extractor:
             views = jnp.concatenate([views, views[:, :, ::-1]])
         # Float32 should mean float32 on an accelerator too.
         with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
-            features = jnp.concatenate(self.module(dtype).apply(variables, views), axis=-1)
+            parts: Any = self.module(dtype).apply(variables, views)
+        features = jnp.concatenate(parts, axis=-1)
         if self.flip_average:
             features = (features[: len(features) // 2] + features[len(features) // 2 :]) / 2
         return features

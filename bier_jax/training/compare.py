@@ -11,7 +11,7 @@ import scipy.stats
 from etils import epath
 from ml_collections import ConfigDict
 
-from bier_jax import files, mesh
+from bier_jax import __version__, files, mesh
 from bier_jax.config import validated, with_changes
 from bier_jax.errors import Diverged, UserError
 from bier_jax.retrieval.scoring import Metrics
@@ -40,7 +40,10 @@ class _Trials:
         """The metrics on `part`, which is "validation" or "test"."""
         problem = self._problem = Problem.open(config, self._devices, self._problem)
         settings = {key: value for key, value in config.to_dict().items() if key != "cpu_advice"}
-        identity = json.dumps([settings, problem.store.survey.content_id], sort_keys=True)
+        identity = json.dumps(
+            [settings, problem.store.survey.content_id, problem.weights_id, __version__],
+            sort_keys=True,
+        )
         path = self._folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:20]}.json"
         stored = files.read_json(path) if path.exists() else {"config": settings}
         if part not in stored:
@@ -121,14 +124,18 @@ def estimate(values: Sequence[float]) -> dict[str, Any]:
     return {"mean": float(np.mean(values)), "interval": interval, "values": list(values)}
 
 
+def differences(row: dict[str, Any], reference: dict[str, Any]) -> dict[str, Any]:
+    """`row` less `reference`, paired by seed."""
+    return {
+        key: estimate(np.subtract(row[key]["values"], reference[key]["values"]).tolist())
+        for key in _COMPARED
+    }
+
+
 def summarise(results: Sequence[Metrics], reference: dict[str, Any] | None) -> dict[str, Any]:
     """One variant's row from its seeds' results, with their differences from a `reference` row."""
     row: dict[str, Any] = {key: estimate([result[key] for result in results]) for key in _COMPARED}
-    row["difference"] = {
-        key: estimate(np.subtract(row[key]["values"], reference[key]["values"]).tolist())
-        for key in _COMPARED
-        if reference
-    }
+    row["difference"] = differences(row, reference) if reference else {}
     # A seed that fell back to the backbone's own features has no learners.
     ensembles = [result for result in results if result.get("learner_correlation") is not None]
     for key, without in (("learner_recall@1", []), ("learner_correlation", None)):

@@ -19,6 +19,10 @@ class Journal:
     def __init__(self, folder: epath.Path, phase: str = "select", offset: int = 0) -> None:
         self._folder, self._phase, self._offset = folder, phase, offset
         subfolder = "checkpoints" if phase == "select" else f"checkpoints/{phase}-{offset}"
+        if phase != "select" and jax.process_index() == 0:
+            for earlier in folder.glob(f"checkpoints/{phase}-*"):  # From before an extension.
+                if earlier != folder / subfolder:
+                    earlier.rmtree()
         self._checkpoints = Checkpoints(folder / subfolder)
         self._log: MetricsLog | None = None
         # Lines from here on, if an earlier process wrote any, are about to be computed again.
@@ -40,7 +44,7 @@ class Journal:
         self._first_new_step = self._offset + step + 1
         fit.start = Start(**fit.devices.to_host(arrays["start"]))
         best = fit.devices.to_host(arrays["best"])
-        selection = Selection(best, floor, notes["best_step"], notes["best_metrics"])
+        selection = Selection(best, floor, **notes["best"])
         return Progress(step, arrays["state"], selection, notes["shrinkage"])
 
     def save(self, fit: Fit, progress: Progress) -> None:
@@ -48,11 +52,11 @@ class Journal:
             self._log.flush()
         selection = progress.selection
         arrays = fit.devices.place({"start": fit.start._asdict(), "best": selection.weights})
-        notes = {"best_step": selection.step, "best_metrics": selection.metrics}
+        best = {key: getattr(selection, key) for key in ("step", "metrics", "schedule")}
         self._checkpoints.save(
             progress.step,
             {"state": progress.state, **arrays},
-            {**notes, "shrinkage": progress.shrinkage},
+            {"best": best, "shrinkage": progress.shrinkage},
         )
 
     def write(self, step: int, row: dict[str, Any]) -> None:

@@ -33,6 +33,7 @@ class Fitted(NamedTuple):
     step: int | None
     validation: Metrics | None
     shrinkage: float | None
+    schedule: int = 0  # The length of the schedule that `step` was a part of.
 
 
 def run(fit: Fit, journal: "Journal | None" = None, *, like: Fitted | None = None) -> Fitted:
@@ -51,14 +52,16 @@ def run(fit: Fit, journal: "Journal | None" = None, *, like: Fitted | None = Non
         _train(fit, progress, last, validates, journal)
     best = progress.selection
     if not validates:
-        return Fitted(fit.model(fit.weights(progress.state)), last, None, progress.shrinkage)
+        return Fitted(fit.model(fit.weights(progress.state)), last, None, progress.shrinkage, last)
     if best.step is None:
         logger.warning(
             "No trained model validates as well as the backbone's own features: keeping those."
         )
         return Fitted(problem.untrained, None, floor, None)
     logger.info("Keeping the model of step %d, the best on validation.", best.step)
-    return Fitted(fit.model(best.weights), best.step, best.metrics, progress.shrinkage)
+    return Fitted(
+        fit.model(best.weights), best.step, best.metrics, progress.shrinkage, best.schedule
+    )
 
 
 def _train(
@@ -103,8 +106,10 @@ def _train(
             if journal and (checkpoint_due or stopping):
                 journal.save(fit, progress)
             if stopping:
-                raise KeyboardInterrupt(f"Stopped at step {progress.step}.")
+                break
             timed_from, timed_step = time.perf_counter(), progress.step
+    if mesh.on_any_host(stop_asked.is_set()):
+        raise KeyboardInterrupt(f"Stopped at step {progress.step}.")
 
 
 def _check_finite(progress: Progress, weights_too: bool) -> None:
@@ -120,7 +125,7 @@ def _check_finite(progress: Progress, weights_too: bool) -> None:
 def _validate(fit: Fit, progress: Progress) -> dict[str, Any]:
     weights = fit.weights(progress.state)
     metrics = fit.problem.validate(fit.model(weights), per_learner=True)
-    progress.selection.consider(progress.step, weights, metrics)
+    progress.selection.consider(progress.step, fit.steps, weights, metrics)
     return {f"validation/{key}": metrics[key] for key in _LOGGED_METRICS}
 
 

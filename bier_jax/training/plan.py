@@ -11,7 +11,7 @@ from bier_jax import core, mesh
 from bier_jax.core.boosting import RULES
 from bier_jax.core.losses import LOSSES
 from bier_jax.data.augment import Augmentation
-from bier_jax.errors import look_up, unknown
+from bier_jax.errors import UserError, look_up
 from bier_jax.models.backbones import build_backbone
 from bier_jax.training.objective import Objective
 from bier_jax.training.optimizer import OPTIMIZERS, SCHEDULES, Rates
@@ -27,8 +27,10 @@ def make_trainer(config: ConfigDict, devices: mesh.Devices) -> Trainer:
     model, optimizer = config.model, config.optimizer
     make_loss = look_up("loss", config.loss.name, LOSSES)
     accepted = inspect.signature(make_loss).parameters
-    for option in config.loss.options.keys() - accepted.keys():
-        raise unknown(f"option of {config.loss.name}", option, accepted)
+    for option, value in config.loss.options.items():
+        default = look_up(f"option of {config.loss.name}", option, accepted).default
+        if isinstance(default, float) and not isinstance(value, int | float):
+            raise UserError(f"loss.options.{option} must be a number, not {value!r}.")
     look_up("boosting rule", config.loss.rule, RULES)
     look_up("optimizer", optimizer.name, OPTIMIZERS)
     look_up("schedule", optimizer.schedule, SCHEDULES)
@@ -71,7 +73,7 @@ def run_length(config: ConfigDict, images: int) -> int:
 def make_rates(config: ConfigDict, steps: int) -> Rates:
     settings = config.optimizer
     values = (settings.learning_rate, settings.head_learning_rate, settings.weight_decay, steps)
-    return Rates(*np.float32([*values, round(settings.warmup_share * steps)]))
+    return Rates(*np.array([*values, round(settings.warmup_share * steps)], np.float32))
 
 
 def initial_head(trainer: Trainer, kernel: Any, classes: int, seed: int) -> dict[str, Any]:

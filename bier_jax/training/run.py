@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import logging
 from typing import Any
 
@@ -12,6 +13,7 @@ from ml_collections import ConfigDict
 
 from bier_jax import files, mesh
 from bier_jax.errors import UserError
+from bier_jax.models import backbones, pretrained
 from bier_jax.retrieval import scoring
 from bier_jax.retrieval.embeddings_file import save_embeddings
 from bier_jax.retrieval.model_file import save_model
@@ -53,12 +55,13 @@ def _fit(
     folder: epath.Path | None,
     like: Fitted | None,
 ) -> Fitted:
-    fit = Fit(config, problem, rows, plan.run_length(config, len(problem.splits.train)))
+    steps = plan.run_length(config, len(problem.splits.train))
+    fit = Fit(config, problem, rows, like.schedule if like else steps)
     if folder is None:
         return loop.run(fit, like=like)
     from bier_jax.training.journal import Journal  # Orbax loads while the step compiles.
 
-    journal = Journal(folder, "refit", fit.steps) if like else Journal(folder)
+    journal = Journal(folder, "refit", steps) if like else Journal(folder)
     with contextlib.closing(journal):
         return loop.run(fit, journal, like=like)
 
@@ -77,13 +80,16 @@ def train(config: ConfigDict, folder: epath.Path) -> tuple[dict[str, Any], bool]
             before = files.read_json(done) if record and done.exists() else None
         problem = Problem.open(config, devices)
         steps = plan.run_length(config, len(problem.splits.train))
-        extended_from = _check_continuation(folder, record, problem, steps)
-        if before and before["steps"] == steps:
+        inputs = {"data_id": problem.store.survey.content_id, "weights_id": _weights_file(config)}
+        extended_from = _check_continuation(folder, record, inputs, steps)
+        finished = before is not None and before["steps"] == steps
+        moved = record is not None and record["config"]["data"]["root"] != config.data.root
+        if writes and (moved or not finished):
+            facts = {**inputs, "steps": steps, "extended_from": extended_from}
+            run_folder.write_record(folder, config.to_dict(), facts)
+        if before and finished:
             logger.info("The run in %s is finished. Give a larger train.steps to go on.", folder)
             return before, False
-        if writes:
-            data_id = problem.store.survey.content_id
-            run_folder.write_record(folder, config.to_dict(), data_id, steps, extended_from)
         chosen = select(config, problem, folder)
         final = refit(config, problem, chosen, folder)
         # A model that has seen the test classes cannot be scored on them.
@@ -112,17 +118,25 @@ def train(config: ConfigDict, folder: epath.Path) -> tuple[dict[str, Any], bool]
         return results, writes
 
 
+def _weights_file(config: ConfigDict) -> str:
+    """A digest of the backbone's weights if they are a local file, which its user may replace."""
+    weights = config.model.weights or backbones.BACKBONES[config.model.backbone].weights
+    file = None if weights == backbones.RANDOM else pretrained.local_file(weights)
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file else ""
+
+
 def _check_continuation(
-    folder: epath.Path, record: dict[str, Any] | None, problem: Problem, steps: int
+    folder: epath.Path, record: dict[str, Any] | None, inputs: dict[str, str], steps: int
 ) -> list[int]:
     """The lengths that this run had before it was given more steps."""
     if record is None:
         return []
-    if record["data_id"] != problem.store.survey.content_id:
-        raise UserError(
-            f"The images or labels have changed since the run in {folder} began. "
-            "Choose another --workdir."
-        )
+    for key, name in (("data_id", "images or labels"), ("weights_id", "backbone's weights")):
+        if record[key] != inputs[key]:
+            raise UserError(
+                f"The {name} have changed since the run in {folder} began. "
+                "Choose another --workdir."
+            )
     if steps < record["steps"]:
         raise UserError(
             f"The run in {folder} has {record['steps']} steps and cannot be shortened to {steps}. "

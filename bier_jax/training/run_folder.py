@@ -25,6 +25,10 @@ MAY_CHANGE = {
     *("train.steps", "train.log_every", "train.validate_every", "train.checkpoint_every"),
     *("cpu_advice", "train.shard_parameters", "model.remat", "data.store", "data.root"),
 }
+_OUTPUTS = (
+    *("model", "checkpoints", "results.json", "metrics.jsonl"),
+    *("embeddings.npz", "gallery.npz", "report.html"),
+)
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
 
 
@@ -89,13 +93,19 @@ def read_record(folder: epath.Path, settings: Mapping[str, Any]) -> dict[str, An
     """The folder's `config.json`, if it has one and it belongs to these settings."""
     path = folder / "config.json"
     if not path.exists():
-        if any((folder / name).exists() for name in ("model", "results.json", "checkpoints")):
-            raise UserError(f"{folder} holds another run's files. Choose another --workdir.")
+        for name in _OUTPUTS:
+            if (folder / name).exists():
+                raise UserError(f"A run would overwrite {folder / name}. Choose another --workdir.")
         return None
-    record = files.read_json(path)
-    if not isinstance(record, dict) or "data_id" not in record:
-        raise UserError(f"{path} is not a run's config. Choose another --workdir.")
-    check_format_version(record["format_version"], FORMAT_VERSION, path)
+    try:
+        record = files.read_json(path)
+        version, _ = record["format_version"], record["data_id"]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is not a run's config. Choose another --workdir.") from None
+    check_format_version(version, FORMAT_VERSION, path)
+    saved = any(step.name.isdigit() for step in folder.glob("checkpoints/*"))
+    if not saved and not (folder / "results.json").exists():
+        return None  # That run failed before it had anything to lose, so its mend is welcome.
     before, now = flatten(record["config"]), flatten(json.loads(json.dumps(settings)))
     differing = [
         f"{key} (was {before.get(key)!r}, now {now.get(key)!r})"
@@ -110,20 +120,12 @@ def read_record(folder: epath.Path, settings: Mapping[str, Any]) -> dict[str, An
     return record
 
 
-def write_record(
-    folder: epath.Path,
-    settings: Mapping[str, Any],
-    data_id: str,
-    steps: int,
-    extended_from: list[int],
-) -> None:
+def write_record(folder: epath.Path, settings: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     record = {
         "format_version": FORMAT_VERSION,
         "config": settings,
-        "data_id": data_id,
-        "steps": steps,
-        "extended_from": extended_from,
+        **facts,
         "versions": {"bier_jax": __version__, **versions},
     }
     files.write_json(folder / "config.json", record)

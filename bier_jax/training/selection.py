@@ -15,12 +15,13 @@ class Selection:
     floor: Metrics | None
     step: int | None = None
     metrics: Metrics | None = None
+    schedule: int = 0  # The run's length at that step; extending the run does not change it.
 
-    def consider(self, step: int, weights: Any, metrics: Metrics) -> None:
+    def consider(self, step: int, schedule: int, weights: Any, metrics: Metrics) -> None:
         if self.floor and any(metrics[key] < self.floor[key] for key in ("recall@1", "map@r")):
             return
         if self.metrics is None or metrics["map@r"] > self.metrics["map@r"]:
-            self.step, self.weights, self.metrics = step, weights, metrics
+            self.step, self.schedule, self.weights, self.metrics = step, schedule, weights, metrics
 
 
 @dataclasses.dataclass

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import bier_jax
+from bier_jax import files
 from bier_jax.main import execute
 from tests import tiny
 
@@ -94,6 +95,14 @@ def test_evaluating_on_data_scores_every_class(bier, finished_run, photos, galle
     assert 0 < found["nmi"] <= 1
 
 
+def test_a_manifests_queries_are_scored_against_its_gallery(bier, finished_run, photos, tmp_path):
+    roles = ["train,", "test,query", "test,gallery"]
+    rows = [f"{photos}/class 0{c}/{n}.png,{c},{roles[n // 2]}" for c in range(3) for n in range(6)]
+    (tmp_path / "list.csv").write_text("\n".join(["path,label,split,role", *rows]))
+    found = bier("evaluate", f"--model={finished_run}", f"--data={tmp_path}/list.csv", "--json")
+    assert json.loads(found)["queries"] == 6
+
+
 @pytest.mark.parametrize(("flags", "width"), [((), 12), (("--learners=2",), 6)])
 def test_search_gives_the_exact_neighbours(bier, finished_run, gallery, tmp_path, flags, width):
     stored, page = np.load(gallery), tmp_path / "found.html"
@@ -145,8 +154,7 @@ def test_prepared_data_trains_to_the_same_result(bier, finished_run, photos, tmp
 def test_the_cache_can_be_found_and_cleared(bier, tmp_path, monkeypatch):
     monkeypatch.setenv("BIER_CACHE", str(tmp_path))
     for kind in ("features", "datasets"):
-        (tmp_path / kind).mkdir()
-        (tmp_path / kind / "file").write_bytes(bytes(2_000_000))
+        (files.cache_dir(kind) / "file").write_bytes(bytes(2_000_000))
     assert bier("cache").count("2.0 MB") == 2
     bier("cache", "--clear")
     assert [path.parent.name for path in tmp_path.rglob("file")] == ["datasets"]
@@ -158,6 +166,7 @@ def test_the_cache_can_be_found_and_cleared(bier, tmp_path, monkeypatch):
         ("--config=configs/demo.py --config.train.step=1", "Did you mean 'train.steps'"),
         ("--config=configs/demo.py --config.loss.name=triplets", "Did you mean 'triplet'"),
         ("--config=configs/demo.py --config.loss.options.alfa=1", "Did you mean 'alpha'"),
+        ("--config=configs/demo.py --config.loss.options.alpha=2,0", "must be a number"),
         ("--config=configs/demo.py --processes=2", "together"),
         ("embed --model=nowhere --out=x.npz .", "holds no model"),
         ("embed --model={run} --out=photo.jpg .", ".npz"),

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -49,7 +48,7 @@ def test_the_model_kept_is_the_best_on_validation(finished_run):
 def test_a_peak_outlasts_a_decline_and_nothing_below_the_floor_is_kept():
     selection = Selection(None, floor={"recall@1": 0.5, "map@r": 0.2})
     for step, (recall, precision) in enumerate([(0.6, 0.1), (0.6, 0.4), (0.4, 0.9), (0.7, 0.3)]):
-        selection.consider(step, f"weights {step}", {"recall@1": recall, "map@r": precision})
+        selection.consider(step, 4, f"weights {step}", {"recall@1": recall, "map@r": precision})
     assert (selection.step, selection.weights) == (1, "weights 1")
 
 
@@ -69,9 +68,36 @@ def test_no_steps_scores_the_untrained_model(photos, finished_run, tmp_path):
 
 def test_a_finished_run_does_nothing_even_if_its_data_has_moved(photos, run, tmp_path):
     before = contents(run)
-    moved = shutil.copytree(photos, tmp_path / "moved")
-    assert tiny.train(moved, run, {"train.log_every": 2}) == tiny.read(run, "results.json")
+    assert tiny.train(photos, run, {"train.log_every": 2}) == tiny.read(run, "results.json")
     assert contents(run) == before
+    moved = shutil.copytree(photos, tmp_path / "moved")
+    tiny.train(moved, run)
+    assert tiny.read(run, "config.json")["config"]["data"]["root"] == str(moved)
+    assert [path.name for path, data in contents(run).items() if data != before[path]] == [
+        "config.json"
+    ]
+
+
+def test_an_extension_that_finds_nothing_better_refits_the_same_model(
+    photos, tmp_path, monkeypatch
+):
+    consider = Selection.consider
+    monkeypatch.setattr(
+        Selection, "consider", lambda s, step, *a: step == 8 and consider(s, step, *a)
+    )
+    models = []
+    for steps in (12, 16):
+        tiny.train(photos, tmp_path, FROZEN | {"train.refit": "training", "train.steps": steps})
+        models.append(bier_jax.load(tmp_path).model_id)
+    assert models[0] == models[1]
+    assert [path.name for path in tmp_path.glob("checkpoints/refit*")] == ["refit-16"]
+    assert [row["step"] for row in tiny.metrics(tmp_path)] == list(range(16 + 8 + 1))
+
+
+def test_a_run_that_saved_nothing_does_not_claim_its_folder(photos, run):
+    shutil.rmtree(run / "checkpoints")
+    (run / "results.json").unlink()
+    assert tiny.train(photos, run, {"seed": 1, "train.steps": 0})["kept"] == "backbone"
 
 
 def test_more_steps_extend_a_run(photos, run):
@@ -116,11 +142,12 @@ def test_a_buckets_lease_is_refused_while_renewed_and_free_after(tmp_path, monke
     assert not owner.exists()
 
 
-def test_a_folder_with_someone_elses_config_is_left_alone(photos, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"theme": "dark"}))
-    with pytest.raises(UserError, match="not a run's config"):
+@pytest.mark.parametrize("name", ["config.json", "embeddings.npz", "metrics.jsonl"])
+def test_a_users_own_files_are_left_alone(photos, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match=name):
         tiny.train(photos, tmp_path)
-    assert tiny.read(tmp_path, "config.json") == {"theme": "dark"}
+    assert (tmp_path / name).read_text() == "mine"
 
 
 @pytest.mark.parametrize("store", ["disk", "stream"])

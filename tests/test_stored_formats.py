@@ -1,0 +1,68 @@
+"""Files that released versions wrote must open, whole. Never regenerate `tests/stored/`.
+
+Each archive holds `photos/` and the `run/` that `SETTINGS` gave on them.
+"""
+
+import functools
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import bier_jax
+from bier_jax.models import backbones
+from bier_jax.models.small import SmallNet
+from bier_jax.retrieval.embeddings_file import load_embeddings
+from tests import tiny
+
+SPEC = backbones.BackboneSpec(functools.partial(SmallNet, stages=((4,), (4,), (4,))))
+SETTINGS = {
+    "model.backbone": "stored",
+    "diversity.auxiliary": "activation",
+    "diversity.lambda_w": 1,
+}
+
+
+@pytest.fixture(params=sorted((tiny.ROOT / "tests/stored").glob("*.zip")), ids=lambda p: p.stem)
+def stored(request, tmp_path, monkeypatch):
+    shutil.unpack_archive(request.param, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(backbones.BACKBONES, "stored", SPEC)
+    return tmp_path
+
+
+def test_a_stored_model_gives_its_stored_embeddings(stored):
+    model = bier_jax.load("run")
+    gallery = model.open_gallery("run/embeddings.npz")
+    np.testing.assert_allclose(model.embed(gallery.paths), gallery.vectors, atol=1e-4)
+    scored = bier_jax.retrieval_metrics(gallery.vectors, gallery.labels)
+    assert scored["map@r"] == pytest.approx(tiny.read(stored / "run", "results.json")["map@r"])
+
+
+def test_a_stored_checkpoint_goes_on_as_its_run_did(stored, caplog):
+    caplog.set_level("INFO", "bier_jax")
+    run = stored / "run"
+    expected = tiny.losses(run)
+    shutil.rmtree(run / "checkpoints/12")
+    (run / "results.json").unlink()
+    tiny.train("photos", run, SETTINGS)
+    assert "checkpoint of step 8" in caplog.text
+    np.testing.assert_allclose(tiny.losses(run), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "file", ["model/config.json", "config.json", "checkpoints/12/notes/metadata"]
+)
+def test_a_newer_version_is_refused(stored, file):
+    path = stored / "run" / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(bier_jax.UserError, match="format version 99"):
+        bier_jax.load("run")
+        tiny.train("photos", stored / "run", SETTINGS | {"train.steps": 16})
+
+
+def test_newer_embeddings_are_refused(stored):
+    np.savez("newer.npz", **{**np.load("run/embeddings.npz"), "format_version": 99})
+    with pytest.raises(bier_jax.UserError, match="format version 99"):
+        load_embeddings("newer.npz")
