@@ -1,5 +1,6 @@
 """Our side of each row of the speed table."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -97,6 +98,25 @@ def score(file):
 
     stored = dict(np.load(file))
     return lambda: retrieval_metrics(stored["embeddings"], stored["labels"])
+
+
+def head(changes):
+    """From cached features to a validated head."""
+    from bier_jax import load_config, mesh
+    from bier_jax.training import run
+    from bier_jax.training.problem import Problem
+
+    mesh.prepare_process()
+    config = load_config("configs/cars_cpu.py", changes)
+    problem = Problem.open(config, mesh.Devices.first())
+    features = problem.features
+
+    def work():
+        fresh = dataclasses.replace(problem, _whitenings={})
+        fresh.features = features
+        return {"map@r": run.select(config, fresh).validation["map@r"]}
+
+    return work
 
 
 def command(arguments, cold=False):

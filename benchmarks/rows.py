@@ -105,6 +105,17 @@ def embed(args, scratch):
             )
 
 
+def head(args, scratch):
+    """The peer runs the settings that `benchmarks.accuracy` finds. Our start already passes it."""
+    changes = {"data.root": args.cars, "train.steps": 1}
+    config = load_config("configs/cars_cpu.py", changes)
+    tuned = {"loss": "supervised_contrastive", "head_learning_rate": 1e-3, "steps": 1200}
+    settings = peer_settings(config, score_test=False, **tuned)
+    peer = {"file": write_task(config, scratch / "task.npz"), "settings": settings}
+    ours, others = ("jobs.head", {"changes": changes}), {"PML": ("peer.jobs.head", peer)}
+    yield Row("head on cached features, to the peer's best validation score", ours, others)
+
+
 def whole_run(args, scratch):
     """From JPEG files to the score, with empty caches, so compilation is inside the figure."""
     steps = 2 if args.small else 5000
@@ -124,5 +135,8 @@ def whole_run(args, scratch):
 
 ROWS = {
     rows.__name__: rows
-    for rows in (scoring, scoring_shapes, losses, cpu_step, embed, gpu_step, gpu_scoring, whole_run)
+    for rows in (
+        *(scoring, scoring_shapes, losses, head, cpu_step, embed),
+        *(gpu_step, gpu_scoring, whole_run),
+    )
 }

@@ -54,7 +54,9 @@ def describe(row, first, rounds):
             shown(name),
             f"{statistics.median(ratios):.2f}{spread}",
         )
-        yield f"| {' | '.join(cells)} | {firsts} | {peaks} |"
+        scores = [rounds[-1][side].get("map@r") for side in ("ours", name)]
+        scored = "" if None in scores else " / ".join(f"{100 * score:.1f}" for score in scores)
+        yield f"| {' | '.join(cells)} | {firsts} | {peaks} | {scored} |"
 
 
 def main():
@@ -70,8 +72,8 @@ def main():
     parser.add_argument("--warm-together", action="store_true", help="compile the sides at once")
     parser.add_argument("--out", help="a JSON lines file for every single timing")
     args = parser.parse_args()
-    print("| work | against | ours | theirs | ratio (range) | first call, s | peak GB |")
-    print("|---" * 7 + "|", flush=True)
+    print("| work | against | ours | theirs | ratio (range) | first call, s | peak GB | MAP@R |")
+    print("|---" * 8 + "|", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         for group in args.rows.split(","):
             for row in ROWS[group](args, Path(scratch)):

@@ -31,7 +31,6 @@ _DEFAULTS: dict[str, Any] = {
         "flip": True,
         "min_area": 1.0,
         "distortion": 0.0,
-        "color_jitter": 0.0,
         "turned_classes": False,
     },
     "model": {
@@ -97,7 +96,6 @@ _RANGES = {
     "image.size": (8, 4096),
     "augment.min_area": (0.01, 1),
     "augment.distortion": (0, 0.5),
-    "augment.color_jitter": (0, 0.5),
     "model.width": (1, 65536),
     "model.learners": (1, 64),
     "head.dropout": (0, 0.95),

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.peer.data import embed_files
 from benchmarks.peer.models import DEVICE, ON_GPU, Network, make_loss, make_scorer, wait
-from benchmarks.peer.train import make_step
+from benchmarks.peer.train import make_step, trial
 
 
 def step(backbone, batch_size, steps, precision="auto", compiled=False):
@@ -44,6 +44,17 @@ def score(file, search):
     stored, scorer = np.load(file), make_scorer(search)
     vectors, labels = (torch.from_numpy(stored[key]) for key in ("embeddings", "labels"))
     return lambda: scorer(vectors.to(DEVICE), labels.to(DEVICE))
+
+
+def head(file, settings):
+    """From cached features to the best validation score, not counting the steps after it."""
+    task = dict(np.load(file))
+
+    def work():
+        best = trial(task, settings)
+        return {"seconds": best["seconds_to_best"], "map@r": best["validation"]["map@r"]}
+
+    return work
 
 
 def embed(backbone, folder, out):

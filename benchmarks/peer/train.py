@@ -93,6 +93,7 @@ def trials(runs):
 
     def work():
         file, settings = next(remaining)
-        return trial(dict(np.load(file)), settings)
+        best = trial(dict(np.load(file)), settings)
+        return best | best.get("test", {})
 
     return work

@@ -15,7 +15,6 @@ class Augmentation:
     flip: bool = False
     min_area: float = 1.0  # Below 1, the crop's area and shape vary and it is resized.
     distortion: float = 0.0  # The strength of a random rotation, shear, scale and shift.
-    color_jitter: float = 0.0
     turned_classes: bool = False  # Each quarter turn and mirror image is a class of its own.
 
     @property
@@ -32,7 +31,7 @@ def augment(
     key: Array, images: Array, labels: Array, size: int, how: Augmentation, dtype: DTypeLike
 ) -> tuple[Array, Array]:
     """Views (N, size, size, 3) in 0..255 of square uint8 `images`, and their labels."""
-    turn_key, view_key, color_key = jax.random.split(key, 3)
+    turn_key, view_key = jax.random.split(key)
     if how.turned_classes:
         # One variant per class and batch, so that its images stay positives of each other.
         draw = jax.vmap(lambda y: jax.random.randint(jax.random.fold_in(turn_key, y), (), 0, 8))
@@ -45,8 +44,6 @@ def augment(
         views = jnp.where(mirrored[:, None, None, None], views[:, :, ::-1], views)
     else:
         views = _crop(images, uniform[:, 1:], mirrored, size, how.min_area, dtype)
-    if how.color_jitter:
-        views = _jitter(color_key, views, how.color_jitter)
     return views, labels
 
 
@@ -92,12 +89,3 @@ def _distort(image: Array, uniform: Array, size: int, strength: float) -> Array:
         return jax.scipy.ndimage.map_coordinates(plane, list(source), order=1, mode="nearest")
 
     return jax.vmap(sample, in_axes=2, out_axes=2)(image.astype(jnp.float32))
-
-
-def _jitter(key: Array, views: Array, strength: float) -> Array:
-    """Scales each channel, and fades colour. Paint and lighting then say less about a class."""
-    gain_key, fade_key = jax.random.split(key)
-    gain = 1 + strength * jax.random.uniform(gain_key, (len(views), 1, 1, 3), minval=-1)
-    fade = 2 * strength * jax.random.uniform(fade_key, (len(views), 1, 1, 1))
-    faded = views + fade * (views.mean(-1, keepdims=True) - views)
-    return jnp.clip(faded * gain, 0, 255).astype(views.dtype)
