@@ -42,7 +42,7 @@ def peer_searches(config, best):
     """Lists of changes to try in turn. `best` holds the winners so far."""
     if not config.model.frozen:
         yield [{"loss": loss} for loss in LOSSES[:4]]
-        yield [{"head_learning_rate": best["head_learning_rate"] * factor} for factor in (3, 10)]
+        yield [{"head_learning_rate": best["head_learning_rate"] * factor} for factor in (0.2, 3)]
         yield [{"learning_rate": best["learning_rate"] * factor} for factor in (0.5, 2)]
         return
     yield [{"loss": loss, "head_learning_rate": rate} for loss in LOSSES for rate in (3e-4, 3e-3)]
@@ -90,9 +90,10 @@ def score_ours(args, config, task):
         return api.compare(config, variants, args.workdir, tuning={key: values}, **options)
 
     key = "head_learning_rate" if config.model.frozen else "learning_rate"
-    rates = [config.optimizer[key] * factor for factor in (1, 1 / 3, 3)]
+    spread = 3 if config.model.frozen else 2
+    rates = [config.optimizer[key] * factor for factor in (1, 1 / spread, spread)]
     if not config.model.frozen:
-        return compare({"ensemble": {}, "one learner": ONE_LEARNER}, f"optimizer.{key}", rates)
+        return compare({"ensemble": {}}, f"optimizer.{key}", rates)
     # A single learner wider than the features would start with some axes counted twice.
     width = min(config.model.width, np.load(task)["features"].shape[1])
     variants = {

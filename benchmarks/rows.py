@@ -118,7 +118,7 @@ def head(args, scratch):
 
 def whole_run(args, scratch):
     """From JPEG files to the score, with empty caches, so compilation is inside the figure."""
-    steps = 2 if args.small else 5000
+    steps = 2 if args.small else args.steps
     changes = {"data.root": args.cars, "train.steps": steps, "train.refit": "none"}
     changes |= {"train.batch_size": 8} if args.small else {}
     config = load_config("configs/cars.py", changes)
