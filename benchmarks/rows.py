@@ -67,7 +67,7 @@ def losses(args, scratch):
 
 def cpu_step(args, scratch):
     for precision in ("float32", "bfloat16"):
-        size = 32 if precision == "float32" and not args.small else 4
+        size = 4 if args.small else 32
         options = {"backbone": "resnet18", "batch_size": size, "steps": 1, "precision": precision}
         peer = {"PyTorch": ("peer.jobs.step", options)}
         yield Row(f"ResNet-18 step, batch {size}, {precision}", ("jobs.step", options), peer)

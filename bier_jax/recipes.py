@@ -15,9 +15,14 @@ FINE_TUNED: dict[str, Any] = {
     "model.learners": 2,
     "model.group_sizes": (64, 448),
     "head.shrinkages": (0.3,),
-    "optimizer.learning_rate": 1e-4,
-    "optimizer.head_learning_rate": 3e-4,
-    "train.refit": "training",
+    "optimizer.learning_rate": 2e-4,
+}
+
+FINE_TUNED_DINOV2 = FINE_TUNED | {
+    "model.backbone": "facebook/dinov2-small",
+    "model.pooling": ("cls",),
+    "head.shrinkages": (0.5,),
+    "optimizer.learning_rate": 3e-5,
 }
 
 FROZEN_RESNET: dict[str, Any] = {
@@ -64,6 +69,7 @@ A_BIER = BIER | {
 
 RECIPES = {
     "fine-tuned": FINE_TUNED,
+    "fine-tuned-dinov2": FINE_TUNED_DINOV2,
     "frozen": FROZEN_RESNET,
     "frozen-dinov2": FROZEN_DINOV2,
     "bier": BIER,
@@ -72,7 +78,7 @@ RECIPES = {
 
 
 def benchmark_config(layout: str, recipe: str, fine_tuned: Mapping[str, Any]) -> ConfigDict:
-    """A recipe on a benchmark. `fine_tuned` adapts that one recipe to the benchmark's size."""
+    """A recipe on a benchmark. `fine_tuned` adapts those two recipes to the benchmark's size."""
     settings = look_up("recipe", recipe, RECIPES)
-    adapted = fine_tuned if settings is FINE_TUNED else {}
+    adapted = fine_tuned if recipe.startswith("fine-tuned") else {}
     return default_config({"data.layout": layout, **settings, **adapted})

@@ -15,7 +15,7 @@ def get_config(recipe: str = "fine-tuned") -> ConfigDict:
         "cars",
         recipe,
         {
-            "train.steps": 1000,
+            "train.steps": 500,
             "cpu_advice": "configs/cars_cpu.py trains only the head, in minutes.",
         },
     )

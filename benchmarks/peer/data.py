@@ -15,8 +15,10 @@ CENTRE = v2.Compose([v2.Resize(256, v2.InterpolationMode.BICUBIC), v2.CenterCrop
 
 def balanced_rows(labels, steps, batch_size, per_class):
     """(steps, batch_size) positions in `labels`, from the library's own sampler."""
-    sampler = MPerClassSampler(labels, per_class, batch_size, max(steps, 1) * batch_size)
-    return np.array(list(sampler)).reshape(-1, batch_size)[:steps]
+    sampler, batches = MPerClassSampler(labels, per_class, batch_size), []
+    while len(batches) < steps:
+        batches.extend(np.reshape(list(sampler), (-1, batch_size)))
+    return np.array(batches[:steps])
 
 
 class Files(torch.utils.data.Dataset):

@@ -3,8 +3,12 @@
 import timm
 import torch
 from pytorch_metric_learning import distances, losses, miners
-from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
-from pytorch_metric_learning.utils.inference import CustomKNN, FaissKNN
+
+try:
+    from pytorch_metric_learning.evaluation import AccuracyCalculator, CustomKNN, FaissKNN
+except ImportError:  # Version 2 is the newest for PyTorch before 2.14.
+    from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+    from pytorch_metric_learning.utils.inference import CustomKNN, FaissKNN
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
@@ -13,7 +17,8 @@ torch.backends.cudnn.benchmark = True
 
 
 def autocast(precision="auto"):
-    wanted = ON_GPU if precision == "auto" else precision == "bfloat16"
+    fast = ON_GPU or torch.cpu._is_avx512_bf16_supported()
+    wanted = fast if precision == "auto" else precision == "bfloat16"
     return torch.autocast(DEVICE.type, torch.bfloat16, enabled=wanted)
 
 

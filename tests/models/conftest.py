@@ -9,3 +9,6 @@ def _forget_registered_backbones():
     yield
     BACKBONES.clear()
     BACKBONES.update(before)
+
+
+collect_ignore = ["peer_features.py"]  # It runs in the peer's environment.

@@ -21,7 +21,7 @@ PEER_NAMES = {
 }
 PEER_PROGRAM = """
 import json, sys, numpy, torch
-from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+from benchmarks.peer.models import AccuracyCalculator
 data = numpy.load(sys.argv[1])
 vectors = torch.nn.functional.normalize(torch.from_numpy(data["vectors"]))
 calculator = AccuracyCalculator(include=sys.argv[2:], device=torch.device("cpu"))
