@@ -50,7 +50,7 @@ def peer_searches(config, best):
         {"loss_options": options}
         for options in CONSTANTS.get(best["loss"].removeprefix("mined_"), [])
     ]
-    yield [{"dropout": dropout} for dropout in (0.1, 0.3, 0.6)]
+    yield [{"dropout": dropout} for dropout in (0, 0.1, 0.3, 0.6)]
     yield [{"head_learning_rate": best["head_learning_rate"] * factor} for factor in (1 / 3, 3)]
     yield [{"steps": 3 * best["steps"]}]
 
@@ -89,11 +89,9 @@ def score_ours(args, config, task):
         options = {"seeds": args.seeds, "folds": 1, "score_test": True}
         return api.compare(config, variants, args.workdir, tuning={key: values}, **options)
 
-    key = "head_learning_rate" if config.model.frozen else "learning_rate"
-    spread = 3 if config.model.frozen else 2
-    rates = [config.optimizer[key] * factor for factor in (1, 1 / spread, spread)]
     if not config.model.frozen:
-        return compare({"ensemble": {}}, f"optimizer.{key}", rates)
+        rates = [config.optimizer.learning_rate * factor for factor in (1, 1 / 2, 1 / 4)]
+        return compare({"ensemble": {}}, "optimizer.learning_rate", rates)
     # A single learner wider than the features would start with some axes counted twice.
     width = min(config.model.width, np.load(task)["features"].shape[1])
     variants = {
@@ -102,7 +100,7 @@ def score_ours(args, config, task):
         "ensemble, start alone": UNTRAINED,
         "one learner": ONE_LEARNER | {"model.width": width},
     }
-    rows = compare(variants, f"optimizer.{key}", rates)
+    rows = compare(variants, "optimizer.head_learning_rate", [1e-4, 3e-4, 1e-3])
     (whitening,) = compare(
         {"whitening": ONE_LEARNER | UNTRAINED}, "model.width", [64, 128, 256, width]
     )

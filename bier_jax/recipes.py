@@ -36,10 +36,13 @@ FROZEN_RESNET: dict[str, Any] = {
     "train.refit": "training",
 }
 
-FROZEN_DINOV2: dict[str, Any] = {
+FROZEN_DINOV2 = FROZEN_RESNET | {
     "model.backbone": "facebook/dinov2-small",
-    "model.frozen": True,
-    "head.shrinkages": (0.01, 0.1, 0.5, 0.9),
+    "model.pooling": ("cls", "avg"),
+    "head.shrinkages": (0.01, 0.03, 0.1, 0.5),
+    "head.dropout": 0.3,
+    "optimizer.head_learning_rate": 1e-3,
+    "train.steps": 300,
 }
 
 # The paper's architecture, losses and preprocessing, and the optimiser of its authors' program.

@@ -236,11 +236,12 @@ choose_runtime() {
 
 # Checks what it can before a pod is paid for, and points --config at the workers' copy.
 read_trainer_options() {
-  local workdir=
+  local workdir='' recipe=''
   while (($#)); do
     case $1 in
       --config | --workdir) set -- "$1=${2:-}" "${@:3}" && continue ;;
-      --config=*) config=${1#*=} && trainer_options+=(--config=../bier_config.py) ;;
+      --config=*.py:*) recipe=:${1##*:} && set -- "${1%:*}" "${@:2}" && continue ;;
+      --config=*) config=${1#*=} && trainer_options+=("--config=../bier_config.py$recipe") ;;
       --workdir=*) workdir=${1#*=} && trainer_options+=("$1") ;;
       *) trainer_options+=("$1") ;;
     esac

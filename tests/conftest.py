@@ -1,6 +1,7 @@
 """Keeps tests off the user's cache and off any accelerator, and shares one small trained run."""
 
 import os
+import signal
 import tempfile
 
 import pytest
@@ -14,6 +15,9 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["BIER_CACHE"] = _cache.name
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# A background job inherits these as ignored, and so would the processes that tests signal.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 settings.register_profile(
     "seeded",

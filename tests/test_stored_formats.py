@@ -35,7 +35,8 @@ def stored(request, tmp_path, monkeypatch):
 def test_a_stored_model_gives_its_stored_embeddings(stored):
     model = bier_jax.load("run")
     gallery = model.open_gallery("run/embeddings.npz")
-    np.testing.assert_allclose(model.embed(gallery.paths), gallery.vectors, atol=1e-4)
+    paths = ["photos" + path.rpartition("photos")[2] for path in gallery.paths]
+    np.testing.assert_allclose(model.embed(paths), gallery.vectors, atol=1e-4)
     scored = bier_jax.retrieval_metrics(gallery.vectors, gallery.labels)
     assert scored["map@r"] == pytest.approx(tiny.read(stored / "run", "results.json")["map@r"])
 

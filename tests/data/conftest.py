@@ -12,7 +12,7 @@ def cache(tmp_path_factory, monkeypatch):
     """An empty cache, for tests that look inside it."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("BIER_CACHE", str(folder))
-    return folder
+    return folder / "bier_jax"
 
 
 @pytest.fixture

@@ -138,3 +138,10 @@ def test_dry_run_prints_the_commands_and_calls_nothing(shell, cloud):
     )
     assert [command[4] for command in commands[3:]] == ["scp"] + 5 * ["ssh"]
     assert (cloud.folder / "calls").read_text() == ""
+
+
+def test_a_recipe_stays_with_its_config(shell):
+    trainer = ["--", "--config", "mine.py:a-bier", "--workdir=gs://bucket/run"]
+    result = shell.run("tpu_pod.sh", "run", *POD, "--dry-run", *trainer)
+    assert "cp -- mine.py " in result.stdout
+    assert "--config=../bier_config.py:a-bier " in result.stdout
