@@ -41,7 +41,6 @@ FROZEN_DINOV2 = FROZEN_RESNET | {
     "model.pooling": ("cls", "avg"),
     "head.shrinkages": (0.01, 0.03, 0.1, 0.5),
     "head.dropout": 0.3,
-    "optimizer.head_learning_rate": 1e-3,
     "train.steps": 300,
 }
 

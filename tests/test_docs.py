@@ -64,7 +64,7 @@ def test_the_commands_from_photos_to_search_run(users_folder, capsys, monkeypatc
 
     capsys.readouterr()
     monkeypatch.setattr(sys, "argv", ["", "runs/folder", "gallery.npz", "query.jpg"])
-    runpy.run_path(EXAMPLES / "faiss_index.py")
+    runpy.run_path(str(EXAMPLES / "faiss_index.py"))
     assert capsys.readouterr().out.splitlines()[0].endswith(names["matches"][0]["path"])
 
 
@@ -86,7 +86,7 @@ def test_every_setting_is_documented():
 
 def test_the_loss_trains_someone_elses_model():
     # Chance is 3 in 63, and the inputs themselves are mostly noise.
-    assert runpy.run_path(EXAMPLES / "own_training_loop.py")["results"]["recall@1"] > 0.8
+    assert runpy.run_path(str(EXAMPLES / "own_training_loop.py"))["results"]["recall@1"] > 0.8
 
 
 def test_a_config_file_registers_a_loss_and_a_backbone(photos, tmp_path, capsys):
