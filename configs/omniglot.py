@@ -21,8 +21,9 @@ def get_config() -> ConfigDict:
             "model.backbone": "small",
             "model.pooling": ("flat",),
             "model.train_statistics": True,
-            "optimizer.learning_rate": 3e-3,
+            "optimizer.learning_rate": 1e-2,
+            "optimizer.head_learning_rate": 3e-3,
             "optimizer.weight_decay": 0.05,
-            "train.steps": 4000,
+            "train.steps": 2000,
         }
     )
