@@ -101,10 +101,12 @@ def score_ours(args, config, task):
         "one learner": ONE_LEARNER | {"model.width": width},
     }
     rows = compare(variants, "optimizer.head_learning_rate", [1e-4, 3e-4, 1e-3])
-    (whitening,) = compare(
-        {"whitening": ONE_LEARNER | UNTRAINED}, "model.width", [64, 128, 256, width]
-    )
-    return [*rows, whitening | {"difference": differences(whitening, rows[0])}]
+    closed_form = {
+        "whitening": ONE_LEARNER | UNTRAINED,
+        "whitening, full width": ONE_LEARNER | UNTRAINED | {"model.width": width},
+    }
+    whitened = compare(closed_form, "model.width", [64, 128, 256, width])
+    return [*rows, *(row | {"difference": differences(row, rows[0])} for row in whitened)]
 
 
 def main():

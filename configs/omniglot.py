@@ -13,17 +13,18 @@ def get_config() -> ConfigDict:
         {
             "data.layout": "omniglot",
             "data.validation_share": 0.1,
-            "image.resize": 28,
-            "image.size": 28,
+            "image.resize": 32,
+            "image.size": 32,
             "augment.flip": False,
             "augment.distortion": 0.15,
             "augment.turned_classes": True,
             "model.backbone": "small",
             "model.pooling": ("flat",),
             "model.train_statistics": True,
+            "loss.options.base": 0.7,
             "optimizer.learning_rate": 1e-2,
             "optimizer.head_learning_rate": 3e-3,
-            "optimizer.weight_decay": 0.05,
-            "train.steps": 2000,
+            "optimizer.weight_decay": 0.1,
+            "train.steps": 7000,
         }
     )
