@@ -68,9 +68,9 @@ def losses(args, scratch):
 def cpu_step(args, scratch):
     for precision in ("float32", "bfloat16"):
         size = 4 if args.small else 32
-        options = {"backbone": "resnet18", "batch_size": size, "steps": 1, "precision": precision}
+        options = {"backbone": "resnet18", "batch_size": size, "steps": 2, "precision": precision}
         peer = {"PyTorch": ("peer.jobs.step", options)}
-        yield Row(f"ResNet-18 step, batch {size}, {precision}", ("jobs.step", options), peer)
+        yield Row(f"ResNet-18 step, batch {size}, {precision}", ("jobs.step", options), peer, 2)
 
 
 def gpu_step(args, scratch):
@@ -97,6 +97,7 @@ def embed(args, scratch):
     for backbone in (RESNET, DINO):
         for title, folder in folders.items():
             words = ["embed", f"--model={backbone}", "--out={}/vectors.npz", folder]
+            words.append(f"--precision={args.precision}")
             peer = {"backbone": backbone, "folder": folder, "out": str(scratch / "peer.npz")}
             yield Row(
                 f"`bier embed`, whole process, {backbone}, {title}",
@@ -109,7 +110,7 @@ def head(args, scratch):
     """The peer runs the settings that `benchmarks.accuracy` finds. Our start already passes it."""
     changes = {"data.root": args.cars, "train.steps": 1}
     config = load_config("configs/cars_cpu.py", changes)
-    tuned = {"loss": "supervised_contrastive", "head_learning_rate": 1e-3, "steps": 1200}
+    tuned = {"loss": "supervised_contrastive", "head_learning_rate": 9e-4, "steps": 1200}
     settings = peer_settings(config, score_test=False, **tuned)
     peer = {"file": write_task(config, scratch / "task.npz"), "settings": settings}
     ours, others = ("jobs.head", {"changes": changes}), {"PML": ("peer.jobs.head", peer)}

@@ -68,6 +68,7 @@ def main():
     parser.add_argument("--cars", help="Cars-196, for the rows `head` and `whole_run`")
     parser.add_argument("--photos", help="a folder of JPEG photos, for the row `embed`")
     parser.add_argument("--steps", type=int, default=5000, help="the length of `whole_run`")
+    parser.add_argument("--precision", default="auto", help="ours, in the row `embed`")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--small", action="store_true", help="tiny sizes, to check the set-up")
     parser.add_argument("--warm-together", action="store_true", help="compile the sides at once")

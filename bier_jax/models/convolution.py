@@ -14,7 +14,7 @@ from bier_jax.models.winograd import TILE, winograd_convolve
 def convolve(x: Array, kernel: Array, stride: int) -> Array:
     """Convolves NHWC `x` with a square HWIO `kernel`, padding each side by half of it."""
     platform, size = target_platform(x), len(kernel)
-    if platform == "cpu" and size == 1:
+    if platform == "cpu" and (size == 1 or (size == 3 and x.dtype == jnp.bfloat16)):
         return as_matrix_product(x, kernel, stride)
     if platform == "cpu" and (size, stride) == (3, 1) and _winograd_pays(x):
         return winograd_convolve(x, kernel)
