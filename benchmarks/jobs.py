@@ -64,6 +64,8 @@ def step(backbone, batch_size, steps, precision="auto", changes=()):
         nonlocal state
         for _ in range(steps):
             state, terms = step_once(state, constants, batch)
+            if mesh.on_cpu():  # As the training loop does.
+                terms["loss"].block_until_ready()
         return {"loss": float(terms["loss"])}
 
     return work

@@ -68,9 +68,9 @@ def losses(args, scratch):
 def cpu_step(args, scratch):
     for precision in ("float32", "bfloat16"):
         size = 4 if args.small else 32
-        options = {"backbone": "resnet18", "batch_size": size, "steps": 2, "precision": precision}
+        options = {"backbone": "resnet18", "batch_size": size, "steps": 1, "precision": precision}
         peer = {"PyTorch": ("peer.jobs.step", options)}
-        yield Row(f"ResNet-18 step, batch {size}, {precision}", ("jobs.step", options), peer, 2)
+        yield Row(f"ResNet-18 step, batch {size}, {precision}", ("jobs.step", options), peer)
 
 
 def gpu_step(args, scratch):
@@ -107,8 +107,8 @@ def embed(args, scratch):
 
 
 def head(args, scratch):
-    """The peer runs the settings that `benchmarks.accuracy` finds. Our start already passes it."""
-    changes = {"data.root": args.cars, "train.steps": 1}
+    """Each side runs the settings that tuning found. Our start already passes the peer's best."""
+    changes = {"data.root": args.cars, "train.steps": 1, "head.shrinkages": "0.1"}
     config = load_config("configs/cars_cpu.py", changes)
     tuned = {"loss": "supervised_contrastive", "head_learning_rate": 9e-4, "steps": 1200}
     settings = peer_settings(config, score_test=False, **tuned)

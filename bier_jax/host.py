@@ -2,9 +2,11 @@
 
 import ctypes
 import importlib.util
+import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_LARGEST_OPTION = 2**31 - 1
 
 
 def has_accelerator_plugin() -> bool:
@@ -14,6 +16,11 @@ def has_accelerator_plugin() -> bool:
 
 def keep_scratch_memory() -> None:
     """Stops glibc from handing XLA's CPU buffers back, to fault them in again, at every step."""
-    if platform.libc_ver()[0] == "glibc" and not has_accelerator_plugin():
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+    if platform.libc_ver()[0] != "glibc" or has_accelerator_plugin():
+        return
+    # Aligned buffers fragment the heap into several copies, so the largest are still handed back.
+    largest_kept = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 12
+    mallopt = ctypes.CDLL(None).mallopt
+    if mallopt(_M_MMAP_THRESHOLD, min(largest_kept, _LARGEST_OPTION)):  # Older versions refuse.
+        mallopt(_M_TRIM_THRESHOLD, _LARGEST_OPTION)
+        mallopt(_M_ARENA_MAX, 1)
