@@ -67,7 +67,9 @@ def export(
 
 def _check(exported: _Runner, embed: Embed, image_size: int) -> None:
     images = _patterns(max(_CHECKED_BATCH_SIZES), image_size)
-    reference = np.asarray(jax.jit(embed)(images))
+    # The weights are constants here, and folding them is slow.
+    options = {"xla_disable_hlo_passes": "constant_folding"}
+    reference = np.asarray(jax.jit(embed, compiler_options=options)(images))
     for batch in _CHECKED_BATCH_SIZES:
         found, expected = np.asarray(exported(images[:batch])), reference[:batch]
         norms = np.linalg.norm(found, axis=1) * np.linalg.norm(expected, axis=1)
