@@ -90,7 +90,7 @@ def score_ours(args, config, task):
         return api.compare(config, variants, args.workdir, tuning={key: values}, **options)
 
     if not config.model.frozen:
-        rates = [config.optimizer.learning_rate * factor for factor in (1, 1 / 2, 1 / 4)]
+        rates = [config.optimizer.learning_rate * factor for factor in (1, 1 / 2, 2)]
         return compare({"ensemble": {}}, "optimizer.learning_rate", rates)
     # A single learner wider than the features would start with some axes counted twice.
     width = min(config.model.width, np.load(task)["features"].shape[1])

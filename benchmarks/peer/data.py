@@ -5,20 +5,11 @@ import os
 import numpy as np
 import torch
 from PIL import Image
-from pytorch_metric_learning.samplers import MPerClassSampler
 from torchvision.transforms import v2
 
-from benchmarks.peer.models import DEVICE, ON_GPU, Network, autocast
+from benchmarks.peer.network import DEVICE, ON_GPU, Network, autocast
 
 CENTRE = v2.Compose([v2.Resize(256, v2.InterpolationMode.BICUBIC), v2.CenterCrop(224)])
-
-
-def balanced_rows(labels, steps, batch_size, per_class):
-    """(steps, batch_size) positions in `labels`, from the library's own sampler."""
-    sampler, batches = MPerClassSampler(labels, per_class, batch_size), []
-    while len(batches) < steps:
-        batches.extend(np.reshape(list(sampler), (-1, batch_size)))
-    return np.array(batches[:steps])
 
 
 class Files(torch.utils.data.Dataset):

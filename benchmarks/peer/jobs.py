@@ -2,13 +2,12 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from benchmarks.peer.data import embed_files
-from benchmarks.peer.models import DEVICE, ON_GPU, Network, make_loss, make_scorer, wait
+from benchmarks.peer.models import make_loss, make_scorer
+from benchmarks.peer.network import DEVICE, Network, wait
 from benchmarks.peer.train import make_step, trial
 
 
@@ -59,20 +58,5 @@ def head(file, settings):
 
 def embed(backbone, folder, out):
     """A whole process, as on our side."""
-    command = [sys.executable, "-m", "benchmarks.peer.jobs", backbone, folder, out]
+    command = [sys.executable, "-m", "benchmarks.peer.embed", backbone, folder, out]
     return lambda: subprocess.check_call(command)
-
-
-def _embed_folder(backbone, folder, out):
-    # Random weights take as long as published ones, and spare the peer reading them.
-    network = Network(backbone, pretrained=False, width=0)
-    paths = sorted(map(str, Path(folder).rglob("*.jpg")))
-    np.savez(
-        out,
-        embeddings=embed_files(network, paths, batch_size=128 if ON_GPU else 4).cpu().numpy(),
-        paths=paths,
-    )
-
-
-if __name__ == "__main__":
-    _embed_folder(*sys.argv[1:])

@@ -1,59 +1,15 @@
-"""The peer's networks, losses and scoring: pytorch-metric-learning on timm."""
+"""The peer's losses and scoring, from pytorch-metric-learning."""
 
-import timm
 import torch
 from pytorch_metric_learning import distances, losses, miners
+
+from benchmarks.peer.network import DEVICE, ON_GPU
 
 try:
     from pytorch_metric_learning.evaluation import AccuracyCalculator, CustomKNN, FaissKNN
 except ImportError:  # Version 2 is the newest for PyTorch before 2.14.
     from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
     from pytorch_metric_learning.utils.inference import CustomKNN, FaissKNN
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-ON_GPU = DEVICE.type == "cuda"
-TIMM_NAMES = {"facebook/dinov2-small": "vit_small_patch14_dinov2.lvd142m"}
-torch.backends.cudnn.benchmark = True
-
-
-def autocast(precision="auto"):
-    fast = ON_GPU or torch.cpu._is_avx512_bf16_supported()
-    wanted = fast if precision == "auto" else precision == "bfloat16"
-    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=wanted)
-
-
-def wait():
-    if ON_GPU:
-        torch.cuda.synchronize()
-
-
-class Network(torch.nn.Module):
-    """uint8 images to vectors: a backbone with frozen BatchNorm, its pooling and a linear head."""
-
-    def __init__(self, backbone, *, pretrained=True, pooling="avg", width=512):
-        super().__init__()
-        backbone = TIMM_NAMES.get(backbone, backbone.removeprefix("timm/"))
-        self.is_transformer, self.pooling = "vit" in backbone, pooling
-        sized = {"img_size": 224} if self.is_transformer else {}
-        self.trunk = timm.create_model(backbone, pretrained=pretrained, num_classes=0, **sized)
-        self.head = (
-            torch.nn.Linear(self.trunk.num_features, width) if width else torch.nn.Identity()
-        )
-        for name, values in (("mean", (0.485, 0.456, 0.406)), ("std", (0.229, 0.224, 0.225))):
-            self.register_buffer(name, 255 * torch.tensor(values).view(1, 3, 1, 1))
-        for module in self.modules():
-            if isinstance(module, torch.nn.BatchNorm2d):
-                module.requires_grad_(False)
-        # Nothing here is random, so evaluation mode only keeps BatchNorm's statistics fixed.
-        self.to(DEVICE, memory_format=torch.channels_last).eval()
-
-    def forward(self, pixels):
-        x = ((pixels - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        x = self.trunk.forward_features(x)
-        if self.is_transformer:
-            return self.head(x[:, 0])
-        pooled = x.mean((2, 3))
-        return self.head(pooled + x.amax((2, 3)) if self.pooling == "max+avg" else pooled)
 
 
 class Mined(torch.nn.Module):

@@ -6,10 +6,20 @@ import time
 
 import numpy as np
 import torch
+from pytorch_metric_learning.samplers import MPerClassSampler
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from benchmarks.peer.data import Features, Images, balanced_rows
-from benchmarks.peer.models import DEVICE, autocast, make_loss, make_scorer, wait
+from benchmarks.peer.data import Features, Images
+from benchmarks.peer.models import make_loss, make_scorer
+from benchmarks.peer.network import DEVICE, autocast, wait
+
+
+def balanced_rows(labels, steps, batch_size, per_class):
+    """(steps, batch_size) positions in `labels`, from the library's own sampler."""
+    sampler, batches = MPerClassSampler(labels, per_class, batch_size), []
+    while len(batches) < steps:
+        batches.extend(np.reshape(list(sampler), (-1, batch_size)))
+    return np.array(batches[:steps])
 
 
 def make_step(network, loss, rate, head_rate, precision, compiled=False):
