@@ -23,6 +23,7 @@ _DEFAULTS: dict[str, Any] = {
         "name": "",
         "crop_to_box": False,
         "validation_share": 0.2,
+        "validation_classes": "random",
         "split_seed": 0,
         "store": "auto",
     },
@@ -80,6 +81,7 @@ _DEFAULTS: dict[str, Any] = {
 }
 _DIVERSITY_LOSSES = ("none", "activation", "adversarial")
 _CHOICES = {
+    "data.validation_classes": ("random", "adjacent"),
     "data.store": ("auto", "device", "disk", "stream"),
     "image.fit": ("crop", "pad", "stretch"),
     "model.precision": ("auto", "float32", "bfloat16"),
@@ -112,6 +114,11 @@ _OPEN_SECTION = "loss.options."
 def default_config(changes: Mapping[str, Any] | None = None) -> ConfigDict:
     """The locked defaults, with `changes` such as `{"train.steps": 100}` applied."""
     return with_changes(ConfigDict(_DEFAULTS), changes or {})
+
+
+def recorded_settings(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings by dotted key. A key newer than the run has its default."""
+    return flatten(_DEFAULTS) | flatten(record["config"])
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -213,6 +220,15 @@ def validated(config: ConfigDict) -> ConfigDict:
 def data_source(data: Any) -> dict[str, Any]:
     """Those of a config's `data` settings that say which images to read."""
     return {key: data[key] for key in ("layout", "root", "name", "crop_to_box")}
+
+
+def validation_split(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `make_splits`, from settings by dotted key."""
+    return {
+        "validation_share": settings["data.validation_share"],
+        "adjacent": settings["data.validation_classes"] == "adjacent",
+        "seed": settings["data.split_seed"],
+    }
 
 
 def run_config_file(name: str) -> dict[str, Any]:

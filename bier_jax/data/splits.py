@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import logging
+import re
 from typing import Any
 
 import numpy as np
@@ -35,10 +36,13 @@ class Splits:
     everything: np.ndarray  # all three parts, for fitting a final model after measuring
 
 
-def make_splits(dataset: Dataset, survey: Survey, *, validation_share: float, seed: int) -> Splits:
+def make_splits(
+    dataset: Dataset, survey: Survey, *, validation_share: float, seed: int, adjacent: bool = False
+) -> Splits:
     """Follows the data's own split where it has one, and makes the parts that it lacks.
 
     `seed` picks the validation part only, so that runs with different seeds share a test set.
+    With `adjacent`, the validation classes are neighbours in the order of their names.
     """
     if not 0 <= validation_share < 1:
         raise UserError(f"The validation share is {validation_share}. Use 0 up to below 1.")
@@ -62,7 +66,8 @@ def make_splits(dataset: Dataset, survey: Survey, *, validation_share: float, se
         roles[_having(roles, Role.VALIDATION)] = Role.TRAIN
     elif not _having(roles, Role.VALIDATION).size:
         if by_class:
-            held = _hold_out_classes(train, labels, validation_share, seed)
+            hold_out = _hold_out_adjacent_classes if adjacent else _hold_out_classes
+            held = hold_out(train, labels, validation_share, seed)
         else:
             held = _hold_out_images(train, labels, groups, validation_share, seed)
         roles[held] = Role.VALIDATION
@@ -157,6 +162,24 @@ def _hold_out_classes(
     )
     held = set(names[: _held_out_count(len(names), share)])
     return pool[[label in held for label in labels[pool].tolist()]]
+
+
+def _hold_out_adjacent_classes(
+    pool: np.ndarray, labels: np.ndarray, share: float, seed: int
+) -> np.ndarray:
+    """The images of the last share of the classes, or of the share `seed` places before it.
+
+    Related classes, such as one make's cars, tend to be neighbours. Holding them out together
+    shows overfitting that validating on a training class's close relatives would hide.
+    """
+    names = sorted(_classes_with_pairs(labels[pool]), key=_numbers_by_value, reverse=True)
+    count = _held_out_count(len(names), share)
+    held = {names[place % len(names)] for place in range(seed * count, (seed + 1) * count)}
+    return pool[[label in held for label in labels[pool].tolist()]]
+
+
+def _numbers_by_value(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 def _hold_out_images(

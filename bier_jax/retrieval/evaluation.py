@@ -7,7 +7,7 @@ import numpy as np
 from etils import epath
 
 from bier_jax import files
-from bier_jax.config import data_source
+from bier_jax.config import data_source, recorded_settings, validation_split
 from bier_jax.data.duplicates import content_groups, report_identical
 from bier_jax.data.records import Role
 from bier_jax.data.sources import list_images, read_dataset
@@ -47,9 +47,7 @@ def on_test_set(embedder: Embedder, record: dict[str, Any], **options: Any) -> s
             "The run's images or labels have changed, so its test set may now hold training "
             "classes. Name the images to score with --data."
         )
-    splits = make_splits(
-        dataset, survey, validation_share=data["validation_share"], seed=data["split_seed"]
-    )
+    splits = make_splits(dataset, survey, **validation_split(recorded_settings(record)))
     rows = scoring.rows_of(*(task for draws in splits.tests.values() for task in draws))
     found, broken = embedder.embed_records(dataset.records.take(rows))
     if broken:

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from bier_jax import mesh
-from bier_jax.config import data_source
+from bier_jax.config import data_source, flatten, validation_split
 from bier_jax.data.records import Dataset
 from bier_jax.data.sources import read_dataset
 from bier_jax.data.splits import Splits, make_splits
@@ -55,10 +55,11 @@ class Problem:
         mode = "stream" if seen_once else data.store
         weights_id = backbones.weights_id(model.backbone, model.weights)
         seed = config.seed if weights_id == backbones.RANDOM else 0
+        split = validation_split(flatten(config.to_dict()))
         identity = (
             (data_source(data), extractor.geometry, mode),
             (extractor, model.precision, weights_id, seed),
-            (data.validation_share, data.split_seed),
+            split,
         )
         if earlier and earlier.identity == identity:
             return earlier
@@ -88,9 +89,7 @@ class Problem:
                 gather=mesh.gather,
             )
         )
-        splits = make_splits(
-            dataset, store.survey, validation_share=data.validation_share, seed=data.split_seed
-        )
+        splits = make_splits(dataset, store.survey, **split)
         return cls(dataset, store, splits, reader, variables, weights_id, identity)
 
     @property

@@ -15,7 +15,7 @@ import filelock
 from etils import epath
 
 from bier_jax import __version__, files
-from bier_jax.config import flatten
+from bier_jax.config import flatten, recorded_settings
 from bier_jax.errors import UserError, check_format_version
 
 FORMAT_VERSION = 1
@@ -106,7 +106,7 @@ def read_record(folder: epath.Path, settings: Mapping[str, Any]) -> dict[str, An
     saved = any(step.name.isdigit() for step in folder.glob("checkpoints/*"))
     if not saved and not (folder / "results.json").exists():
         return None  # That run failed before it had anything to lose, so its mend is welcome.
-    before, now = flatten(record["config"]), flatten(json.loads(json.dumps(settings)))
+    before, now = json.loads(json.dumps([recorded_settings(record), flatten(settings)]))
     differing = [
         f"{key} (was {before.get(key)!r}, now {now.get(key)!r})"
         for key in sorted((before.keys() | now.keys()) - MAY_CHANGE)
