@@ -32,10 +32,12 @@ class Trunk(nn.Module):
         return make(*args, **kwargs, dtype=self.dtype, name=f"block{index}")
 
     @nn.nowrap
-    def chain(self, blocks: Sequence[Any], x: Array, update_statistics: bool) -> list[Array]:
-        """Feeds each block the output of the one before."""
+    def chain(
+        self, blocks: Sequence[Any], x: Array, update_statistics: bool, first: int = 0
+    ) -> list[Array]:
+        """Feeds each block the output of the one before. They are numbered from `first`."""
         outputs = []
-        for index, block in enumerate(blocks):
+        for index, block in enumerate(blocks, first):
             tuned = index >= self.tune_from
             x = block(x, update_statistics and tuned)
             if not tuned:

@@ -1,12 +1,15 @@
 """The vision transformer (Dosovitskiy et al., 2021), which DINO and DINOv2 also use."""
 
+import functools
+
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from bier_jax.errors import UserError
-from bier_jax.models.attention import attend
+from bier_jax.models.attention import attend, padded
 from bier_jax.models.trunk import Trunk
 
 _HEAD_WIDTH = 64
@@ -41,9 +44,50 @@ class PatchEmbedding(nn.Module):
         return jnp.concatenate([first, x], axis=1) + positions
 
 
-class Layer(nn.Module):
-    """Attention, then an MLP. Their running sum stays float32, as under PyTorch's autocast."""
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def standardise(x: Array, epsilon: float, dtype: DTypeLike) -> Array:
+    """LayerNorm without its scale and bias. The gradient rereads the result, not the wider `x`."""
+    return _standardise(x, epsilon, dtype)[0]
 
+
+def _standardise(x: Array, epsilon: float, dtype: DTypeLike) -> tuple[Array, tuple[Array, Array]]:
+    mean = x.mean(-1, keepdims=True)
+    scale = lax.rsqrt(jnp.maximum(jnp.square(x).mean(-1, keepdims=True) - mean**2, 0) + epsilon)
+    y = ((x - mean) * scale).astype(dtype)
+    return y, (y, scale)
+
+
+def _standardise_gradient(
+    epsilon: float, dtype: DTypeLike, saved: tuple[Array, Array], dy: Array
+) -> tuple[Array]:
+    y, scale, dy = (array.astype(jnp.float32) for array in (*saved, dy))
+    return (scale * (dy - dy.mean(-1, keepdims=True) - y * (dy * y).mean(-1, keepdims=True)),)
+
+
+standardise.defvjp(_standardise, _standardise_gradient)
+
+
+class Affine(nn.Module):
+    """The weights of a dense layer or, if `shape` has one axis, of a LayerNorm."""
+
+    shape: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self) -> tuple[Array, Array]:
+        name, start = ("kernel", _INITIAL) if self.shape[1:] else ("scale", nn.initializers.ones)
+        weights = self.param(name, start, self.shape, jnp.float32)
+        return weights, self.param("bias", nn.initializers.zeros, self.shape[-1:], jnp.float32)
+
+
+class Layer(nn.Module):
+    """Attention, then an MLP. Their running sum stays float32, as under PyTorch's autocast.
+
+    The step's time goes to passes over the activations, so each scale and bias is folded into the
+    kernel next to it. Tokens are the rows of one matrix, which XLA then never transposes.
+    """
+
+    tokens: int  # In each image, with any padding.
+    length: int  # The same without it.
     epsilon: float
     layer_scale: bool
     dtype: DTypeLike
@@ -53,27 +97,37 @@ class Layer(nn.Module):
         self.final_norm = nn.LayerNorm(self.epsilon)
 
     def normalise(self, x: Array) -> Array:
-        return self.final_norm(x)
+        return self.final_norm(x.reshape(-1, self.tokens, x.shape[1])[:, : self.length])
 
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> Array:
-        batch, tokens, width = x.shape
+        width = x.shape[1]
 
-        def dense(name: str, y: Array, features: int) -> Array:
-            return nn.Dense(features, dtype=self.dtype, kernel_init=_INITIAL, name=name)(y)
+        def dense(y: Array, kernel: Array, bias: Array) -> Array:
+            return y @ kernel.astype(self.dtype) + bias.astype(self.dtype)
 
-        def scaled(name: str, y: Array) -> Array:
+        def after_norm(norm: str, name: str, features: int) -> tuple[Array, Array]:
+            scale, shift = Affine((width,), name=norm)()
+            kernel, bias = Affine((width, features), name=name)()
+            return scale[:, None] * kernel, bias + (shift[:, None] * kernel).sum(0)
+
+        def branch(y: Array, name: str, scale_name: str) -> Array:
+            kernel, bias = Affine((y.shape[1], width), name=name)()
             if not self.layer_scale:
-                return y
-            return y * self.param(name, nn.initializers.ones, (width,), jnp.float32)
+                return dense(y, kernel, bias)
+            scale = self.param(scale_name, nn.initializers.ones, (width,), jnp.float32)
+            return dense(y, kernel * scale, bias * scale)
 
-        y = nn.LayerNorm(self.epsilon, self.dtype, name="norm1")(x)
-        qkv = dense("qkv", y, 3 * width).reshape(batch, tokens, -1, _HEAD_WIDTH)
-        y = attend(*jnp.split(qkv, 3, axis=2)).reshape(x.shape)
-        x = x + scaled("scale1", dense("projection", y, width))
-        y = nn.LayerNorm(self.epsilon, self.dtype, name="norm2")(x)
-        y = _gelu(dense("expand", y, 4 * width))
-        return x + scaled("scale2", dense("contract", y, width))
+        y = standardise(x, self.epsilon, self.dtype)
+        kernels, biases = (jnp.split(a, 3, -1) for a in after_norm("norm1", "qkv", 3 * width))
+        query, key, value = (
+            dense(y, kernel, bias).reshape(-1, self.tokens, width // _HEAD_WIDTH, _HEAD_WIDTH)
+            for kernel, bias in zip(kernels, biases, strict=True)
+        )
+        x += branch(attend(query, key, value, self.length).reshape(x.shape), "projection", "scale1")
+        y = standardise(x, self.epsilon, self.dtype)
+        y = _gelu(dense(y, *after_norm("norm2", "expand", 4 * width)))
+        return x + branch(y, "contract", "scale2")
 
 
 class VisionTransformer(Trunk):
@@ -90,8 +144,10 @@ class VisionTransformer(Trunk):
 
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> list[Array]:
-        blocks = [self.block(0, PatchEmbedding, self.width, self.patch)]
-        for index in range(1, self.depth + 1):
-            blocks.append(self.block(index, Layer, self.epsilon, self.layer_scale))
-        outputs = [blocks[-1].normalise(y) for y in self.chain(blocks, x, update_statistics)]
+        (first,) = self.chain([self.block(0, PatchEmbedding, self.width, self.patch)], x, False)
+        tokens = padded(first, self.dtype)
+        options = (tokens.shape[1], first.shape[1], self.epsilon, self.layer_scale)
+        layers = [self.block(index + 1, Layer, *options) for index in range(self.depth)]
+        rows = tokens.reshape(-1, self.width)
+        outputs = [layers[-1].normalise(y) for y in (rows, *self.chain(layers, rows, False, 1))]
         return lax.stop_gradient(outputs) if self.tune_from > self.depth else outputs
