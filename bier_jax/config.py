@@ -48,8 +48,9 @@ _DEFAULTS: dict[str, Any] = {
         "group_sizes": (),
         "weighting": "score",
         "flip_average": False,
+        "turn_per_learner": False,
     },
-    "head": {"shrinkages": (), "dropout": 0.0},
+    "head": {"shrinkages": (), "whiten_again": False, "dropout": 0.0},
     "loss": {"name": "multi_similarity", "options": {}, "rule": "relative"},
     "diversity": {
         "init": "none",
@@ -214,6 +215,12 @@ def validated(config: ConfigDict) -> ConfigDict:
         raise UserError("With augment.turned_classes a mirror image is another class: unset flip.")
     if not all(0 < shrinkage <= 1 for shrinkage in config.head.shrinkages):
         raise UserError("Each of head.shrinkages must be above 0 and at most 1.")
+    if config.head.whiten_again and (model.frozen or not config.head.shrinkages):
+        raise UserError("head.whiten_again needs head.shrinkages and a backbone that is tuned.")
+    if model.turn_per_learner and (model.frozen or not config.augment.turned_classes):
+        raise UserError(
+            "model.turn_per_learner needs a backbone tuned with augment.turned_classes."
+        )
     return config
 
 

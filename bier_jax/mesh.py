@@ -49,6 +49,19 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def compiler_options(*, brief: bool = False) -> dict[str, Any]:
+    """XLA's settings for a backbone's program, or for one too `brief` to repay any tuning."""
+    if jax.default_backend() != "gpu":
+        return {}
+    return {
+        # Searching among Triton's matrix products takes far longer than it gains over cuBLAS.
+        "xla_gpu_enable_triton_gemm": False,
+        # Joining attention's three projections costs copies to part them again.
+        "xla_gpu_dot_merger_threshold_mb": 0,
+        **({"xla_gpu_autotune_level": 0} if brief else {}),
+    }
+
+
 def compute_dtype(precision: str) -> jnp.dtype:
     """The backbone's arithmetic. `"auto"` is bfloat16 on an accelerator and float32 on a CPU."""
     types = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
@@ -151,6 +164,13 @@ class Devices:
             return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
 
         return jax.tree.map(put, tree, shardings or jax.tree.map(lambda _: self.replicated, tree))
+
+    def shapes(self, tree: Any) -> Any:
+        """The shapes and shardings that `place(tree)` has."""
+        return jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self.replicated),
+            tree,
+        )
 
     def to_host(self, tree: Any) -> Any:
         """NumPy copies of whole arrays, however they are sharded. All hosts must call it."""

@@ -41,12 +41,15 @@ class BalancedSampler:
         self._round = functools.lru_cache(maxsize=8)(self._plan_round)
         self._shuffled_for = np.full(len(self._sizes), -1)
         self._lock = threading.Lock()
-        if (self.batch_size, self.per_class) != (batch_size, per_class):
+        self._asked = batch_size, per_class
+
+    def log_adaptation(self) -> None:
+        if (self.batch_size, self.per_class) != self._asked:
             logger.info(
                 "With %d classes and %d images, a batch is %d images, up to %d of a class "
                 "(%d and %d were asked for).",
-                *(len(self._sizes), len(labels), self.batch_size, self.per_class),
-                *(batch_size, per_class),
+                *(len(self._sizes), len(self._members), self.batch_size, self.per_class),
+                *self._asked,
             )
 
     def __call__(self, step: int) -> np.ndarray:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from bier_jax.data.duplicates import content_groups, report_identical
-from bier_jax.data.records import Dataset, Role
+from bier_jax.data.records import Dataset, Records, Role
 from bier_jax.data.survey import Survey
 from bier_jax.data.tasks import Task, final_tasks, task_for
 from bier_jax.errors import UserError
 
-__all__ = ["Splits", "Task", "make_splits"]
+__all__ = ["Splits", "Task", "likely_training_rows", "make_splits"]
 
 log = logging.getLogger(__name__)
 
@@ -44,37 +44,14 @@ def make_splits(
     `seed` picks the validation part only, so that runs with different seeds share a test set.
     With `adjacent`, the validation classes are neighbours in the order of their names.
     """
-    if not 0 <= validation_share < 1:
-        raise UserError(f"The validation share is {validation_share}. Use 0 up to below 1.")
     records = dataset.records
-    labels, groups = records.labels, content_groups(records, survey)
-    usable = _skip_broken(dataset, survey)
-    roles = np.where(usable, records.roles, 0).astype(np.uint8)
     notes: dict[str, Any] = {}
-
-    if not records.has(Role.TEST | Role.VALIDATION).any():
-        roles[usable] = Role.TRAIN
-        roles[_choose_test(np.flatnonzero(usable), labels, groups, notes)] = Role.TEST
-    elif not records.has(Role.TEST).any():
-        notes["test_source"] = "The data names no test part, so its validation part is the test."
-        log.info(notes["test_source"])
-        roles[_having(roles, Role.VALIDATION)] ^= int(Role.VALIDATION | Role.TEST)
-    train, test = _having(roles, Role.TRAIN), _having(roles, Role.TEST)
-    by_class = not set(labels[train].tolist()) & set(labels[test].tolist())
-
-    if validation_share == 0:
-        roles[_having(roles, Role.VALIDATION)] = Role.TRAIN
-    elif not _having(roles, Role.VALIDATION).size:
-        if by_class:
-            hold_out = _hold_out_adjacent_classes if adjacent else _hold_out_classes
-            held = hold_out(train, labels, validation_share, seed)
-        else:
-            held = _hold_out_images(train, labels, groups, validation_share, seed)
-        roles[held] = Role.VALIDATION
-        if not held.size:
-            notes["no_validation"] = "There is too little training data to hold any out."
-            log.warning(notes["no_validation"])
-
+    labels, groups = records.labels, content_groups(records, survey)
+    roles, by_class = _assign_roles(
+        records, _skip_broken(dataset, survey), groups, notes, validation_share, seed, adjacent
+    )
+    for key, note in notes.items():
+        log.log(logging.INFO if key == "test_source" else logging.WARNING, note)
     train = _having(roles, Role.TRAIN)
     if len(np.unique(labels[train])) < 2 or not _classes_with_pairs(labels[train]):
         raise UserError(
@@ -92,6 +69,52 @@ def make_splits(
         "identical_files": report_identical(records, groups, roles),
     }
     return Splits(train, validation, tests, notes, np.flatnonzero(roles))
+
+
+def likely_training_rows(
+    records: Records, *, validation_share: float, seed: int, adjacent: bool = False
+) -> np.ndarray:
+    """The training part if no image proves broken or a copy, known before any is read."""
+    usable, groups = np.ones(len(records), bool), np.arange(len(records))
+    roles, _ = _assign_roles(records, usable, groups, {}, validation_share, seed, adjacent)
+    return _having(roles, Role.TRAIN)
+
+
+def _assign_roles(
+    records: Records,
+    usable: np.ndarray,
+    groups: np.ndarray,
+    notes: dict[str, Any],
+    validation_share: float,
+    seed: int,
+    adjacent: bool,
+) -> tuple[np.ndarray, bool]:
+    """Each image's role, and whether the split is by class. Adds its reasons to `notes`."""
+    if not 0 <= validation_share < 1:
+        raise UserError(f"The validation share is {validation_share}. Use 0 up to below 1.")
+    labels = records.labels
+    roles = np.where(usable, records.roles, 0).astype(np.uint8)
+    if not records.has(Role.TEST | Role.VALIDATION).any():
+        roles[usable] = Role.TRAIN
+        roles[_choose_test(np.flatnonzero(usable), labels, groups, notes)] = Role.TEST
+    elif not records.has(Role.TEST).any():
+        notes["test_source"] = "The data names no test part, so its validation part is the test."
+        roles[_having(roles, Role.VALIDATION)] ^= int(Role.VALIDATION | Role.TEST)
+    train, test = _having(roles, Role.TRAIN), _having(roles, Role.TEST)
+    by_class = not set(labels[train].tolist()) & set(labels[test].tolist())
+
+    if validation_share == 0:
+        roles[_having(roles, Role.VALIDATION)] = Role.TRAIN
+    elif not _having(roles, Role.VALIDATION).size:
+        if by_class:
+            hold_out = _hold_out_adjacent_classes if adjacent else _hold_out_classes
+            held = hold_out(train, labels, validation_share, seed)
+        else:
+            held = _hold_out_images(train, labels, groups, validation_share, seed)
+        roles[held] = Role.VALIDATION
+        if not held.size:
+            notes["no_validation"] = "There is too little training data to hold any out."
+    return roles, by_class
 
 
 def _having(roles: np.ndarray, role: Role) -> np.ndarray:
@@ -137,7 +160,6 @@ def _choose_test(
         f"{MIN_CLASSES_TO_SPLIT_BY_CLASS}. The split is by image, so the score is for new images "
         "of known classes."
     )
-    log.warning(notes["split_reason"])
     return test
 
 

@@ -135,11 +135,16 @@ def open_store(
     return Store(mode, records, geometry, survey, pixels)
 
 
+def fits_on_device(needed: int, device_bytes: int, hosts: int) -> bool:
+    """Whether `auto` keeps this many bytes of pixels on the device."""
+    return hosts == 1 and needed <= device_bytes
+
+
 def _choose(needed: int, device_bytes: int, cache: Path, hosts: int) -> tuple[str, str]:
+    if fits_on_device(needed, device_bytes, hosts):
+        return "device", f"within its budget of {_size_text(device_bytes)}"
     if hosts > 1:
         return "stream", "each host reads only its part of a batch"
-    if needed <= device_bytes:
-        return "device", f"within its budget of {_size_text(device_bytes)}"
     room = _room_for(cache)
     if cache.exists() or needed <= _SHARE_OF_FREE_DISK * room:
         return "disk", f"over the device's budget of {_size_text(device_bytes)}"
@@ -176,9 +181,14 @@ def _open_disk_cache(
         with files.atomic(cache) as partial, open(partial, "wb") as file:
             header = {"descr": "|u1", "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)
-            survey = survey_and_decode(
-                records, fingerprint, geometry, lambda _, pixels: file.write(pixels.data)
-            )
+            start, one_writer = file.tell(), threading.Lock()
+
+            def write(indices: np.ndarray, pixels: np.ndarray) -> None:
+                with one_writer:
+                    file.seek(start + int(indices[0]) * pixels[0].nbytes)
+                    file.write(pixels.data)
+
+            survey = survey_and_decode(records, fingerprint, geometry, write)
         return np.load(cache, mmap_mode="r"), survey
 
 

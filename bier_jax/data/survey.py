@@ -10,7 +10,14 @@ import numpy as np
 from tqdm import tqdm
 
 from bier_jax import files
-from bier_jax.data.batches import DIGEST_BYTES, chunks, decode_rows, map_ahead, thread_count
+from bier_jax.data.batches import (
+    DIGEST_BYTES,
+    Decoded,
+    chunks,
+    decode_rows,
+    map_ahead,
+    thread_count,
+)
 from bier_jax.data.decode import Geometry
 from bier_jax.data.records import Records
 
@@ -33,7 +40,7 @@ class Survey:
 def survey_and_decode(
     records: Records, fingerprint: str, geometry: Geometry, sink: PixelSink
 ) -> Survey:
-    """Surveys all the images, and hands `sink` their indices and pixels in order."""
+    """Surveys all the images, and hands `sink` runs of indices and pixels, from any thread."""
     digests, broken = _scan(records, np.arange(len(records)), geometry, sink)
     return _save(_survey(records, digests, broken), fingerprint)
 
@@ -75,19 +82,20 @@ def _scan(
 ) -> tuple[np.ndarray, dict[int, str]]:
     digests = [np.zeros((0, DIGEST_BYTES), np.uint8)]
     broken: dict[int, str] = {}
-    parts = map_ahead(
-        lambda chunk: decode_rows(records, geometry, chunk, digest=True),
-        chunks(indices),
-        ahead=4 * thread_count(),
-    )
+
+    def scan_chunk(chunk: np.ndarray) -> Decoded:
+        part = decode_rows(records, geometry, chunk, digest=True)
+        if sink:  # Here, since touching new memory can take as long as decoding into it.
+            sink(part.indices, part.pixels)
+        return part
+
+    parts = map_ahead(scan_chunk, chunks(indices), ahead=4 * thread_count())
     title = "Decoding" if sink else "Checking"
     progress = tqdm(total=len(indices), desc=title, unit=" images", disable=None, leave=False)
     with contextlib.closing(parts), progress:
         for part in parts:
             digests.append(part.digests)
             broken |= part.broken
-            if sink:
-                sink(part.indices, part.pixels)
             progress.update(len(part.indices))
     return np.concatenate(digests), broken
 

@@ -19,7 +19,7 @@ from bier_jax.data.decode import decode
 from bier_jax.data.records import Records
 from bier_jax.errors import UserError
 from bier_jax.retrieval.embeddings_file import Embeddings, load_embeddings
-from bier_jax.retrieval.model import images_per_pass, project
+from bier_jax.retrieval.model import project
 from bier_jax.retrieval.model_file import open_model
 from bier_jax.retrieval.neighbours import nearest
 from bier_jax.retrieval.scoring import check_same_model, first_learners, keep_learners
@@ -38,9 +38,11 @@ class Embedder:
         self.group_sizes, self.model_id = keep_learners(self.model.group_sizes, whole_id, learners)
         self._dtype = mesh.compute_dtype(precision)
         self._weights = jax.device_put((self.model.variables, self.model.head))
-        self._compiled = jax.jit(self._forward, static_argnums=2)
+        self._compiled = jax.jit(
+            self._forward, static_argnums=2, compiler_options=mesh.compiler_options()
+        )
         # Two batch shapes serve every input, so no new size compiles again.
-        self._large = images_per_pass(self.model.extractor.size, mesh.on_cpu())
+        self._large = self.model.extractor.images_per_pass()
         self._small = max(1, self._large // 32)
 
     @property

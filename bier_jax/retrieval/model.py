@@ -1,7 +1,6 @@
 """A model: what it is made of, and the one path from pixels to vectors."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bier_jax import mesh
 from bier_jax.core.similarity import ensemble_embedding, l2_normalize
 from bier_jax.data.augment import centre_crop
 from bier_jax.data.decode import Geometry
@@ -27,6 +27,8 @@ class Extractor:
     size: int = 224
     fit: str = "crop"
     flip_average: bool = False
+    # The features of this many quarter turns of an image, side by side. No cache holds more than 1.
+    turns: int = dataclasses.field(default=1, repr=False)
 
     @property
     def geometry(self) -> Geometry:
@@ -36,13 +38,21 @@ class Extractor:
         return build_backbone(self.backbone, pooling=self.pooling, dtype=dtype, **training)
 
     def widths(self, variables: Any) -> list[int]:
-        """The number of features that each pooling gives."""
+        """The number of features that each pooling gives for one turn."""
         pixels = jax.ShapeDtypeStruct((1, self.size, self.size, 3), np.uint8)
         return [part.shape[1] for part in jax.eval_shape(self.module().apply, variables, pixels)]
+
+    def images_per_pass(self) -> int:
+        """Enough images to fill an accelerator; on a CPU, few enough to stay in its cache."""
+        # A default batch: a GPU has tuned its convolutions for that many already.
+        views = (8 if mesh.on_cpu() else 128) * 224**2 // max(self.size, 32) ** 2
+        return max(1, views // (self.turns * (1 + self.flip_average)))
 
     def features(self, variables: Any, pixels: Array, dtype: Any = jnp.float32) -> Array:
         """(N, D) features of decoded uint8 images, of side `resize` or already cropped."""
         views = centre_crop(pixels, self.size)
+        if self.turns > 1:
+            views = jnp.concatenate([jnp.rot90(views, k, (1, 2)) for k in range(self.turns)])
         if self.flip_average:
             views = jnp.concatenate([views, views[:, :, ::-1]])
         # Float32 should mean float32 on an accelerator too.
@@ -51,7 +61,7 @@ class Extractor:
         features = jnp.concatenate(parts, axis=-1)
         if self.flip_average:
             features = (features[: len(features) // 2] + features[len(features) // 2 :]) / 2
-        return features
+        return jnp.concatenate(jnp.split(features, self.turns), axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +75,11 @@ class Model:
     weighting: str = "score"
 
     def vectors(self, features: Array | np.ndarray) -> Array:
-        return project(self.head, features, self.group_sizes, self.weighting)
+        options = mesh.compiler_options(brief=True)
+        compiled = jax.jit(project, static_argnums=(2, 3), compiler_options=options)
+        return compiled(self.head, features, self.group_sizes, self.weighting)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
 def project(
     head: dict[str, Any], features: Array, group_sizes: tuple[int, ...], weighting: str
 ) -> Array:
@@ -77,8 +88,3 @@ def project(
     kernel = head["kernel"][:, : sum(group_sizes)]
     outputs = jnp.matmul(features - head["mean"], kernel, precision=HIGHEST)
     return ensemble_embedding(outputs, group_sizes=group_sizes, weighting=weighting)
-
-
-def images_per_pass(size: int, on_cpu: bool) -> int:
-    """Enough images to fill an accelerator; on a CPU, few enough to stay in its cache."""
-    return max(1, (8 if on_cpu else 256) * 224**2 // max(size, 32) ** 2)

@@ -18,7 +18,7 @@ from bier_jax.errors import UserError, check_format_version
 from bier_jax.models import backbones
 from bier_jax.retrieval.model import Extractor, Model
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def digest(arrays: Any, text: str = "") -> str:
@@ -74,6 +74,8 @@ def _read(folder: epath.Path) -> tuple[Model, str]:
     try:
         record = files.read_json(folder / "config.json")
         check_format_version(record["format_version"], FORMAT_VERSION, folder)
+        if record["format_version"] == 1:
+            record["turns"] = 1
         tree = unflatten_dict(
             safetensors.numpy.load((folder / "model.safetensors").read_bytes()), "/"
         )

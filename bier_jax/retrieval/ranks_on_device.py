@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bier_jax import mesh
 from bier_jax.retrieval.task import Task
 
 _SCORES_IN_MEMORY = 1 << 27
 _MAX_CLASS_SIZE_FOR_COUNTING = 256
-# The program runs too briefly to repay a search for the best GPU matrix product.
-_QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def ranks_on_device(
@@ -26,19 +25,18 @@ def ranks_on_device(
     originals = put(task.originals.astype(np.int32)) if has_copies else None
     class_size = int(task.matches.max()) + task.leave_one_out
     block_rows = min(len(queries), max(8, _SCORES_IN_MEMORY // size // 8 * 8))
+    options = mesh.compiler_options(brief=True)
+    count_beaten = jax.jit(_count_beaten, static_argnums=(4, 5), compiler_options=options)
 
     for start in range(0, len(queries), block_rows):
         block = queries[start : start + block_rows]
         padded = np.resize(block, block_rows)
         rows = put(np.array([padded, *task.class_span(padded)], np.int32))
-        counts = _count_beaten(vectors, gallery, originals, rows, class_size, task.leave_one_out)
+        counts = count_beaten(vectors, gallery, originals, rows, class_size, task.leave_one_out)
         beaten = np.sort(np.asarray(counts)[: len(block)], axis=1)
         record(block, beaten + np.arange(1, class_size + 1))
 
 
-@functools.partial(
-    jax.jit, static_argnames=("class_size", "leave_one_out"), compiler_options=_QUICK_COMPILE
-)
 def _count_beaten(
     vectors: jax.Array,
     gallery: jax.Array,

@@ -41,7 +41,7 @@ class _Trials:
         problem = self._problem = Problem.open(config, self._devices, self._problem)
         settings = {key: value for key, value in config.to_dict().items() if key != "cpu_advice"}
         identity = json.dumps(
-            [settings, problem.store.survey.content_id, problem.weights_id, __version__],
+            [settings, problem.content_id, problem.weights_id, __version__],
             sort_keys=True,
         )
         path = self._folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:20]}.json"

@@ -12,8 +12,8 @@ import numpy as np
 from tqdm import tqdm
 
 from bier_jax import files, mesh
-from bier_jax.data.store import Store
-from bier_jax.retrieval.model import Extractor, images_per_pass
+from bier_jax.retrieval.model import Extractor
+from bier_jax.training.images import Images
 
 logger = logging.getLogger(__name__)
 
@@ -22,22 +22,29 @@ _IMAGES_PER_FILE = 2048  # A killed run loses at most this many images' work.
 
 
 class FeatureReader:
-    """Runs a backbone over rows of a store. Each host reads only its share of each batch."""
+    """Runs a backbone over rows of the images. Each host reads only its share of each batch."""
 
     def __init__(self, extractor: Extractor, dtype: Any, devices: mesh.Devices) -> None:
         self.extractor, self.dtype, self.devices = extractor, dtype, devices
-        per_device = images_per_pass(extractor.size, mesh.on_cpu())
+        per_device = extractor.images_per_pass()
         self.batch_size = devices.count * min(per_device, -(-_IMAGES_PER_FILE // devices.count))
         self.forward = jax.jit(
             lambda variables, pixels: extractor.features(variables, pixels, dtype),
             in_shardings=(devices.replicated, devices.by_row),
             out_shardings=devices.replicated,
+            compiler_options=mesh.compiler_options(),
         )
+
+    def lower(self, variables: Any) -> Any:
+        """The program that `read` will need, for compiling ahead."""
+        shape = (self.batch_size, *self.extractor.geometry.shape)
+        pixels = jax.ShapeDtypeStruct(shape, np.uint8, sharding=self.devices.by_row)
+        return self.forward.lower(self.devices.shapes(variables), pixels)
 
     def read(
         self,
         variables: Any,
-        store: Store,
+        images: Images,
         indices: np.ndarray,
         advance: Callable[[int], object] = lambda images: None,
     ) -> np.ndarray:
@@ -50,18 +57,19 @@ class FeatureReader:
 
         found: list[Any] = []
         batches = -(-len(indices) // self.batch_size)
-        with contextlib.closing(store.stream(own_rows, 0, batches)) as stream:
+        with contextlib.closing(images.batches(own_rows, 0, batches)) as stream:
             for pixels in stream:
-                found.append(self.forward(variables, self.devices.join_rows(pixels)))
+                found.append(self.forward(variables, pixels))
                 if len(found) > 2:
                     found[-3] = np.asarray(found[-3])
                 advance(min(self.batch_size, len(indices) - (len(found) - 1) * self.batch_size))
         return np.concatenate(found)[: len(indices)]
 
     def read_all(
-        self, variables: Any, weights_id: str, store: Store, widths: Sequence[int]
+        self, variables: Any, weights_id: str, images: Images, widths: Sequence[int]
     ) -> np.ndarray:
         """Every image's features, from the cache where it has them. Broken images get zeros."""
+        store = images.store
         # Each pooling has its own files, so that any choice among those computed is cached.
         shared = dataclasses.replace(self.extractor, pooling=())
         identity = (_CACHE_VERSION, store.survey.content_id, shared, weights_id, self.dtype.name)
@@ -81,7 +89,7 @@ class FeatureReader:
                 if placed is None:
                     logger.info("Computing features once; they are kept in %s.", folder)
                     placed = self.devices.place(variables)
-                features[rows] = found = self.read(placed, store, rows, bar.update)
+                features[rows] = found = self.read(placed, images, rows, bar.update)
                 for path, part in zip(
                     paths, np.split(found, np.cumsum(widths)[:-1], 1), strict=True
                 ):

@@ -1,13 +1,14 @@
 """One fit of a model to some rows of a problem: its start, its batches and its models."""
 
-import concurrent.futures
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Generator
 from typing import Any
 
 import jax
 import numpy as np
+import scipy.linalg
 from ml_collections import ConfigDict
 
 from bier_jax import mesh
@@ -16,8 +17,8 @@ from bier_jax.retrieval.model import Model
 from bier_jax.training import plan
 from bier_jax.training.decorrelate import decorrelate
 from bier_jax.training.problem import Problem
-from bier_jax.training.step import Batch, Constants, State, map_features, weights_of
-from bier_jax.training.whitening import Start, plain_start, start_shapes
+from bier_jax.training.step import Batch, Constants, State, all_finite, map_features, weights_of
+from bier_jax.training.whitening import Start, Whitening, plain_start, start_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -38,15 +39,18 @@ class Fit:
             seed=config.seed,
             devices=self.devices.count,
         )
-        self._resident = config.model.frozen or problem.store.mode == "device"
+        self._resident = config.model.frozen or problem.images.resident
         self.start = start_shapes(
             sum(problem.feature_widths), config.model.width, bool(config.head.shrinkages)
         )
         self._shapes = jax.eval_shape(self._initial_state, problem.variables, self.start.kernel)
         # The step compiles while features are computed and the head's start is found.
-        compiler = concurrent.futures.ThreadPoolExecutor(1)
-        self.compiled_step = compiler.submit(self._lower().compile)
-        compiler.shutdown(wait=False)
+        source = self._source_shape()
+        version = (config.to_json(), source.shape, self.sampler.batch_size, str(self._shapes))
+        self.compiled_step = problem.compiler.start("step", version, lambda: self._lower(source))
+        self.compiled_check = problem.compiler.start(
+            "check", version, lambda: all_finite.lower(self.state_like())
+        )
 
     def state_like(self) -> State:
         """The state's shapes and shardings."""
@@ -84,23 +88,23 @@ class Fit:
 
     def batches(self, first: int, last: int) -> Generator[Batch, None, None]:
         """The batches of the steps from `first` up to `last`. Each host reads only its share."""
-        devices, store = self.devices, self.problem.store
+        devices, images = self.devices, self.problem.images
 
         def own(step: int) -> np.ndarray:
             return devices.own_rows(self.sampler(step))
 
         if not self._resident:
-            stream = store.stream(lambda step: self.rows[own(step)], first, last)
+            stream = images.batches(lambda step: self.rows[own(step)], first, last)
             with contextlib.closing(stream):
                 for step, pixels in enumerate(stream, first):
                     labels = self.classes[own(step)]
-                    yield Batch(devices.join_rows(pixels), None, devices.join_rows(labels))
+                    yield Batch(pixels, None, devices.join_rows(labels))
             return
         if self.config.model.frozen:
             mapped = map_features(self.problem.features[self.rows], *self.start[:2])
             source, rows = devices.place(mapped), np.arange(len(self.rows))
         else:
-            source, rows = self.problem.resident_pixels, self.rows
+            source, rows = images.resident_pixels, self.rows
         for step in range(first, last):
             chosen = own(step)
             indices = devices.join_rows(rows[chosen].astype(np.int32))
@@ -115,8 +119,21 @@ class Fit:
         variables = self.problem.variables if self.config.model.frozen else tuned
         return self._model(variables, self.start.head(weights["kernel"]))
 
+    def whitened_again(self, variables: dict[str, Any], shrinkage: float) -> Model:
+        """The tuned backbone, under the head that would be its whitened start."""
+        features = self.problem.features_of(self.problem.reader.extractor, variables, self.rows)
+        start = Whitening(features, self.classes).start(
+            shrinkage, self.trainer.objective.group_sizes
+        )
+        return self._model(variables, mesh.from_first_host(start.head(start.kernel)))
+
     def _model(self, variables: dict[str, Any], head: dict[str, Any]) -> Model:
         extractor, groups = self.problem.reader.extractor, self.trainer.objective.group_sizes
+        if self.config.model.turn_per_learner:
+            extractor = dataclasses.replace(extractor, turns=len(groups))
+            learners = np.split(head["kernel"], np.cumsum(groups)[:-1], axis=1)
+            mean = np.tile(head["mean"], len(groups))
+            head = {"mean": mean, "kernel": scipy.linalg.block_diag(*learners)}
         return Model(extractor, variables, head, groups, self.config.model.weighting)
 
     def _whitened_start(self, shrinkage: float | None) -> tuple[Start, float]:
@@ -150,14 +167,15 @@ class Fit:
         rates, lambda_div = plan.make_rates(config, self.steps), config.diversity.lambda_div
         return Constants(np.int32(config.seed), rates, np.float32(lambda_div), *fixed_map)
 
-    def _lower(self) -> Any:
-        size, store = self.sampler.batch_size, self.problem.store
-        indices = jax.ShapeDtypeStruct((size,), np.int32)
+    def _source_shape(self) -> jax.ShapeDtypeStruct:
         if self.config.model.frozen:
-            source = jax.ShapeDtypeStruct((len(self.rows), len(self.start.kernel)), np.float32)
-        else:
-            images = len(store.records) if self._resident else size
-            source = jax.ShapeDtypeStruct((images, *store.geometry.shape), np.uint8)
+            return jax.ShapeDtypeStruct((len(self.rows), len(self.start.kernel)), np.float32)
+        images, *shape = self.problem.images.shape
+        count = images if self._resident else self.sampler.batch_size
+        return jax.ShapeDtypeStruct((count, *shape), np.uint8)
+
+    def _lower(self, source: jax.ShapeDtypeStruct) -> Any:
+        indices = jax.ShapeDtypeStruct((self.sampler.batch_size,), np.int32)
         batch = Batch(source, indices if self._resident else None, indices)
         step = self.trainer.jit(self._shapes, resident=self._resident)
         return step.lower(self._shapes, self._constants(), batch)

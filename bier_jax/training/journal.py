@@ -30,11 +30,7 @@ class Journal:
 
     def restore(self, fit: Fit, floor: dict[str, Any] | None) -> Progress | None:
         """Where the fit stood at its newest sound checkpoint. Sets `fit.start` too."""
-        state, replicated = fit.state_like(), fit.devices.replicated
-        start = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=replicated),
-            fit.start._asdict(),
-        )
+        state, start = fit.state_like(), fit.devices.shapes(fit.start._asdict())
         found = self._checkpoints.restore(
             {"state": state, "start": start, "best": weights_of(state)}
         )

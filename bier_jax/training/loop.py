@@ -15,7 +15,6 @@ from bier_jax.retrieval.model import Model
 from bier_jax.retrieval.scoring import Metrics
 from bier_jax.training.fit import Fit
 from bier_jax.training.selection import Progress, Selection
-from bier_jax.training.step import all_finite
 from bier_jax.training.stopping import deferred_signals
 
 if TYPE_CHECKING:  # Orbax is slow to import, and a fit without a journal does not need it.
@@ -23,6 +22,7 @@ if TYPE_CHECKING:  # Orbax is slow to import, and a fit without a journal does n
 
 logger = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_AUTOMATIC_CHECKPOINTS = 60
 _LOGGED_METRICS = ("recall@1", "map@r", "learner_recall@1", "learner_correlation")
 
 
@@ -34,11 +34,13 @@ class Fitted(NamedTuple):
     validation: Metrics | None
     shrinkage: float | None
     schedule: int = 0  # The length of the schedule that `step` was a part of.
+    whitened_again: bool = False
 
 
 def run(fit: Fit, journal: "Journal | None" = None, *, like: Fitted | None = None) -> Fitted:
     """Trains, and keeps the best model on validation; or repeats the choices that `like` made."""
     problem = fit.problem
+    fit.sampler.log_adaptation()
     validates = like is None and problem.splits.validation is not None
     floor = problem.untrained_validation if validates and fit.config.train.fall_back else None
     last = fit.steps if like is None else like.step or 0
@@ -52,16 +54,36 @@ def run(fit: Fit, journal: "Journal | None" = None, *, like: Fitted | None = Non
         _train(fit, progress, last, validates, journal)
     best = progress.selection
     if not validates:
-        return Fitted(fit.model(fit.weights(progress.state)), last, None, progress.shrinkage, last)
+        fitted = Fitted(
+            fit.model(fit.weights(progress.state)), last, None, progress.shrinkage, last
+        )
+        again = like.whitened_again if like else fit.config.head.whiten_again
+        return _whitened_again(fit, fitted) if again else fitted
     if best.step is None:
         logger.warning(
             "No trained model validates as well as the backbone's own features: keeping those."
         )
         return Fitted(problem.untrained, None, floor, None)
     logger.info("Keeping the model of step %d, the best on validation.", best.step)
-    return Fitted(
+    fitted = Fitted(
         fit.model(best.weights), best.step, best.metrics, progress.shrinkage, best.schedule
     )
+    if not fit.config.head.whiten_again:
+        return fitted
+    whitened = _whitened_again(fit, fitted)
+    metrics = problem.validate(whitened.model, per_learner=True)
+    better = best.prefers(metrics)
+    logger.info(
+        "Whitened again, it validates at recall@1 %.4g and map@r %.4g: keeping the %s head.",
+        *(metrics["recall@1"], metrics["map@r"], "whitened" if better else "trained"),
+    )
+    return whitened._replace(validation=metrics) if better else fitted
+
+
+def _whitened_again(fit: Fit, fitted: Fitted) -> Fitted:
+    assert fitted.shrinkage is not None
+    model = fit.whitened_again(fitted.model.variables, fitted.shrinkage)
+    return fitted._replace(model=model, whitened_again=True)
 
 
 def _train(
@@ -74,6 +96,7 @@ def _train(
     step_once, constants = fit.compiled_step.result(), fit.constants()
     alone, on_cpu = jax.process_count() == 1, mesh.on_cpu()
     timed_from, timed_step = time.perf_counter(), progress.step
+    saved_at = timed_from
     with (
         deferred_signals() as stop_asked,
         contextlib.closing(fit.batches(progress.step, last)) as batches,
@@ -91,13 +114,16 @@ def _train(
             )
             validation_due &= validates
             checkpoint_due &= journal is not None
+            if checkpoint_due and not settings.checkpoint_every and progress.step < last:
+                at_risk = time.perf_counter() - saved_at
+                checkpoint_due = mesh.on_any_host(at_risk > _SECONDS_BETWEEN_AUTOMATIC_CHECKPOINTS)
             if not (log_due or validation_due or checkpoint_due or (alone and stop_asked.is_set())):
                 continue
             row = {name: float(value) for name, value in jax.device_get(terms).items()}
             pace = (time.perf_counter() - timed_from) / (progress.step - timed_step)
             row["images_per_second"] = fit.sampler.batch_size / pace
             stopping = mesh.on_any_host(stop_asked.is_set())
-            _check_finite(progress, weights_too=validation_due or checkpoint_due or stopping)
+            _check_finite(fit, progress, weights_too=validation_due or checkpoint_due or stopping)
             if validation_due:
                 row |= _validate(fit, progress)
             if log_due or validation_due:
@@ -105,6 +131,7 @@ def _train(
                 bar.set_postfix(loss=row["loss"], refresh=False)
             if journal and (checkpoint_due or stopping):
                 journal.save(fit, progress)
+                saved_at = time.perf_counter()
             if stopping:
                 break
             timed_from, timed_step = time.perf_counter(), progress.step
@@ -112,10 +139,10 @@ def _train(
         raise KeyboardInterrupt(f"Stopped at step {progress.step}.")
 
 
-def _check_finite(progress: Progress, weights_too: bool) -> None:
+def _check_finite(fit: Fit, progress: Progress, weights_too: bool) -> None:
     state = progress.state
     diverged_at = int(state.diverged_at)
-    if diverged_at or (weights_too and not all_finite(state)):
+    if diverged_at or (weights_too and not fit.compiled_check.result()(state)):
         raise Diverged(
             f"The loss or the weights stopped being finite at step {diverged_at or progress.step}. "
             "Any earlier checkpoint is kept. Lower the learning rates, in a new --workdir."

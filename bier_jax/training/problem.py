@@ -16,13 +16,14 @@ from bier_jax.config import data_source, flatten, validation_split
 from bier_jax.data.records import Dataset
 from bier_jax.data.sources import read_dataset
 from bier_jax.data.splits import Splits, make_splits
-from bier_jax.data.store import Store, open_store
 from bier_jax.models import backbones
 from bier_jax.retrieval import scoring
 from bier_jax.retrieval.embeddings_file import Embeddings
 from bier_jax.retrieval.model import Extractor, Model
 from bier_jax.retrieval.model_file import digest
+from bier_jax.training.compiler import Compiler
 from bier_jax.training.features import FeatureReader
+from bier_jax.training.images import Images
 from bier_jax.training.whitening import Whitening
 
 logger = logging.getLogger(__name__)
@@ -33,13 +34,15 @@ class Problem:
     """The images, their splits and the untrained backbone. Fits that share these share one."""
 
     dataset: Dataset
-    store: Store
-    splits: Splits
+    images: Images
+    split_options: dict[str, Any]
     reader: FeatureReader
     variables: dict[str, Any]
     weights_id: str
-    identity: tuple[Any, Any, Any]  # The settings behind the store, the features and the splits.
+    identity: tuple[Any, Any, Any]  # The settings behind the images, the features and the splits.
+    compiler: Compiler = dataclasses.field(default_factory=Compiler)
     _whitenings: dict[bytes, Whitening] = dataclasses.field(default_factory=dict)
+    _readers: dict[Extractor, FeatureReader] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def open(
@@ -77,20 +80,20 @@ class Problem:
             weights_id = digest(variables)
         if config.cpu_advice and mesh.on_cpu() and earlier is None:
             _announce_duration(config, reader, variables, len(dataset.records))
-        store = (
-            same_images.store
+        images = (
+            same_images.images
             if same_images
-            else open_store(
-                dataset.records,
-                extractor.geometry,
-                mode=mode,
-                device_bytes=devices.pixel_budget,
-                share=mesh.host_share(),
-                gather=mesh.gather,
-            )
+            else Images(dataset.records, extractor.geometry, mode, devices)
         )
-        splits = make_splits(dataset, store.survey, **split)
-        return cls(dataset, store, splits, reader, variables, weights_id, identity)
+        return cls(dataset, images, split, reader, variables, weights_id, identity)
+
+    @property
+    def content_id(self) -> str:
+        return self.images.store.survey.content_id
+
+    @functools.cached_property
+    def splits(self) -> Splits:
+        return make_splits(self.dataset, self.images.store.survey, **self.split_options)
 
     @property
     def devices(self) -> mesh.Devices:
@@ -100,16 +103,12 @@ class Problem:
     def features(self) -> np.ndarray:
         """The untrained backbone's features of every image."""
         return self.reader.read_all(
-            self.variables, self.weights_id, self.store, self.feature_widths
+            self.variables, self.weights_id, self.images, self.feature_widths
         )
 
     @functools.cached_property
     def feature_widths(self) -> list[int]:
         return self.reader.extractor.widths(self.variables)
-
-    @functools.cached_property
-    def resident_pixels(self) -> jax.Array:
-        return self.devices.place(self.store.pixels)
 
     @property
     def untrained(self) -> Model:
@@ -126,11 +125,17 @@ class Problem:
             self._whitenings[key] = Whitening(self.features[rows], classes)
         return self._whitenings[key]
 
+    def features_of(self, extractor: Extractor, variables: Any, rows: np.ndarray) -> np.ndarray:
+        reader = self.reader
+        if extractor != reader.extractor:
+            other = FeatureReader(extractor, reader.dtype, self.devices)
+            reader = self._readers.setdefault(extractor, other)
+        elif variables is self.variables:
+            return self.features[rows]
+        return reader.read(self.devices.place(variables), self.images, rows)
+
     def embed(self, model: Model, rows: np.ndarray) -> Embeddings:
-        if model.variables is self.variables:
-            features = self.features[rows]
-        else:
-            features = self.reader.read(self.devices.place(model.variables), self.store, rows)
+        features = self.features_of(model.extractor, model.variables, rows)
         records, vectors = self.dataset.records, np.asarray(model.vectors(features))
         return Embeddings(
             vectors, records.labels[rows], records.paths[rows], None, model.group_sizes

@@ -12,6 +12,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bier_jax import files, mesh
+from bier_jax.data.splits import likely_training_rows
 from bier_jax.errors import UserError
 from bier_jax.models import backbones, pretrained
 from bier_jax.retrieval import scoring
@@ -79,8 +80,10 @@ def train(config: ConfigDict, folder: epath.Path) -> tuple[dict[str, Any], bool]
             done = folder / "results.json"
             before = files.read_json(done) if record and done.exists() else None
         problem = Problem.open(config, devices)
+        if before is None and config.train.steps and not config.model.frozen:
+            _compile_while_decoding(config, problem)
         steps = plan.run_length(config, len(problem.splits.train))
-        inputs = {"data_id": problem.store.survey.content_id, "weights_id": _weights_file(config)}
+        inputs = {"data_id": problem.content_id, "weights_id": _weights_file(config)}
         extended_from = _check_continuation(folder, record, inputs, steps)
         finished = before is not None and before["steps"] == steps
         moved = record is not None and record["config"]["data"]["root"] != config.data.root
@@ -102,6 +105,7 @@ def train(config: ConfigDict, folder: epath.Path) -> tuple[dict[str, Any], bool]
             "steps": steps,
             "extended_from": extended_from,
             "shrinkage": chosen.shrinkage,
+            "whitened_again": chosen.whitened_again,
             "refit": config.train.refit if final is not chosen else "none",
             "data": problem.dataset.notes | problem.splits.notes,
         }
@@ -116,6 +120,15 @@ def train(config: ConfigDict, folder: epath.Path) -> tuple[dict[str, Any], bool]
                     save_embeddings(folder / name, dataclasses.replace(side, model_id=made_by))
             files.write_json(done, results)
         return results, writes
+
+
+def _compile_while_decoding(config: ConfigDict, problem: Problem) -> None:
+    """Starts on the programs that the fit will need, unless broken images change their shapes."""
+    with contextlib.suppress(UserError):  # Once the images are read, the cause can be told.
+        rows = likely_training_rows(problem.dataset.records, **problem.split_options)
+        if len(rows):
+            Fit(config, problem, rows, steps=1)
+            problem.compiler.start("features", (), lambda: problem.reader.lower(problem.variables))
 
 
 def _weights_file(config: ConfigDict) -> str:

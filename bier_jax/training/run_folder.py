@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -131,19 +132,30 @@ def write_record(folder: epath.Path, settings: Mapping[str, Any], facts: Mapping
     files.write_json(folder / "config.json", record)
 
 
+def _import_tensorboard() -> Any:
+    """tensorboardX would spend seconds importing any PyTorch it finds, for a type annotation."""
+    modules: dict[str, Any] = sys.modules
+    hidden = modules.setdefault("torch", None) is None
+    try:
+        return importlib.import_module("tensorboardX")
+    finally:
+        if hidden:
+            del modules["torch"]
+
+
 class MetricsLog:
     """`metrics.jsonl`, and the same curves for TensorBoard, from `first_step` on."""
 
     def __init__(self, folder: epath.Path, first_step: int) -> None:
-        from tensorboardX import SummaryWriter
-
         self._path = folder / "metrics.jsonl"
         text = self._path.read_text() if self._path.exists() else ""
         # Lines past the checkpoint will be computed again, and a kill can cut the last one.
         whole = [line for line in text.splitlines(keepends=True) if line.endswith("\n")]
         self._lines = [line for line in whole if json.loads(line)["step"] < first_step]
         self._written = 0
-        self._board = SummaryWriter(os.fspath(folder / "tensorboard"), purge_step=first_step)
+        self._board = _import_tensorboard().SummaryWriter(
+            os.fspath(folder / "tensorboard"), purge_step=first_step
+        )
         self.flush()
 
     def write(self, row: Mapping[str, Any]) -> None:

@@ -17,10 +17,13 @@ class Selection:
     metrics: Metrics | None = None
     schedule: int = 0  # The run's length at that step; extending the run does not change it.
 
-    def consider(self, step: int, schedule: int, weights: Any, metrics: Metrics) -> None:
+    def prefers(self, metrics: Metrics) -> bool:
         if self.floor and any(metrics[key] < self.floor[key] for key in ("recall@1", "map@r")):
-            return
-        if self.metrics is None or metrics["map@r"] > self.metrics["map@r"]:
+            return False
+        return self.metrics is None or metrics["map@r"] > self.metrics["map@r"]
+
+    def consider(self, step: int, schedule: int, weights: Any, metrics: Metrics) -> None:
+        if self.prefers(metrics):
             self.step, self.schedule, self.weights, self.metrics = step, schedule, weights, metrics
 
 

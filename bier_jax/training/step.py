@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from bier_jax.data.augment import Augmentation, augment
-from bier_jax.mesh import Devices
+from bier_jax.mesh import Devices, compiler_options
 from bier_jax.models.backbones import Backbone, trainable
 from bier_jax.retrieval.model import HIGHEST
 from bier_jax.training.objective import Objective
@@ -101,6 +101,7 @@ class Trainer:
             in_shardings=(self.shardings(state), replicated, batch),
             out_shardings=(self.shardings(state), replicated),
             donate_argnums=0,
+            compiler_options=compiler_options(),
         )
 
     def step(self, state: State, constants: Constants, batch: Batch) -> tuple[State, dict]:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import scipy.linalg
 import scipy.sparse
@@ -43,6 +44,12 @@ def start_shapes(features: int, width: int, whitened: bool) -> Start:
     return Start(*(np.zeros(shape, np.float32) for shape in shapes))
 
 
+def _eigh(symmetric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if jax.default_backend() == "gpu":
+        return jax.device_get(tuple(jax.numpy.linalg.eigh(symmetric)))
+    return scipy.linalg.eigh(symmetric, driver="evd")
+
+
 class Whitening:
     """The within-class and total covariances of standardised features."""
 
@@ -55,7 +62,7 @@ class Whitening:
         members = scipy.sparse.csr_array((np.ones(count, np.float32), (classes, np.arange(count))))
         between = members @ standard / np.sqrt(count * members.sum(1)[:, None])
         within = standard.T @ standard / count - between.T @ between
-        variances, axes = scipy.linalg.eigh(within, driver="evd")
+        variances, axes = _eigh(within)
         self._variances, axes = np.maximum(variances[::-1], 0), np.ascontiguousarray(axes[:, ::-1])
         self._basis, self._between = scale[:, None] * axes, between @ axes
 
@@ -81,7 +88,7 @@ class Whitening:
             weak = scipy.linalg.svd(between[:, count:], full_matrices=False)[2][:_WEAK_DIRECTIONS].T
         basis, between = (np.hstack([m[:, :count], m[:, count:] @ weak]) for m in (basis, between))
         total = scipy.linalg.block_diag(np.diag(within[:count]), weak.T * within[count:] @ weak)
-        spreads, axes = scipy.linalg.eigh(total + between.T @ between, driver="evd")
+        spreads, axes = _eigh(total + between.T @ between)
         # The leading axes get a mean square of 1, so that one learning rate suits any features.
         leading = np.ascontiguousarray(axes[:, ::-1][:, :count])
         return basis @ leading / np.sqrt(spreads[::-1][:512].mean() + 1e-12)

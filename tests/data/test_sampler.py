@@ -41,7 +41,9 @@ def test_images_of_a_class_meet_new_partners():
 def test_with_few_classes_the_batch_adapts_and_the_log_says_how(caplog):
     caplog.set_level("INFO")
     labels = np.repeat([0, 1, 2], 50)
-    assert np.bincount(labels[BalancedSampler(labels, 48, 4, seed=0)(0)]).tolist() == [16] * 3
+    sampler = BalancedSampler(labels, 48, 4, seed=0)
+    assert np.bincount(labels[sampler(0)]).tolist() == [16] * 3
+    sampler.log_adaptation()
     assert "up to 16 of a class" in caplog.text
     assert BalancedSampler(labels[45:56], 48, 4, seed=0, devices=4).batch_size == 8
 

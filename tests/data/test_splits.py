@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bier_jax.data.records import Dataset, Role, make_records
-from bier_jax.data.splits import make_splits
+from bier_jax.data.splits import likely_training_rows, make_splits
 from bier_jax.data.survey import Survey
 from bier_jax.errors import UserError
 
@@ -12,7 +12,7 @@ TRAIN, VALIDATION, TEST = Role.TRAIN, Role.VALIDATION, Role.TEST
 QUERY, GALLERY = TEST | Role.QUERY, TEST | Role.GALLERY
 
 
-def split(labels, roles=None, *, contents=None, broken=(), benchmark=False, share=0.2, seed=0):
+def split(labels, roles=None, *, contents=None, broken=(), benchmark=False, share=0.2, **which):
     """Splits images named by their index. Equal `contents` stand for identical files."""
     count = len(labels)
     records = make_records([f"{index}.jpg" for index in range(count)], list(labels), roles=roles)
@@ -20,7 +20,7 @@ def split(labels, roles=None, *, contents=None, broken=(), benchmark=False, shar
     digests[:, 0] = range(count) if contents is None else contents
     survey = Survey({index: f"{index}.jpg is bad." for index in broken}, digests.view(np.uint8), "")
     dataset = Dataset(records, (1,), {"benchmark": benchmark})
-    return make_splits(dataset, survey, validation_share=share, seed=seed)
+    return make_splits(dataset, survey, validation_share=share, **{"seed": 0, **which})
 
 
 def parts(splits):
@@ -40,6 +40,22 @@ def test_the_seed_moves_validation_but_not_test(classes):
     first, again, other = (parts(split(np.repeat(range(classes), 12), seed=s)) for s in (0, 0, 1))
     assert first[1].tolist() == again[1].tolist() != other[1].tolist()
     assert first[2].tolist() == other[2].tolist()
+
+
+@pytest.mark.parametrize(("seed", "held"), [(0, [9, 10, 11]), (1, [6, 7, 8]), (3, [1, 2, 11])])
+def test_adjacent_classes_are_counted_back_from_the_last_number(seed, held):
+    numbers = np.repeat(range(1, 14), 2)
+    roles = np.where(numbers < 12, TRAIN, TEST)
+    splits = split([f"car {n}" for n in numbers], roles, share=0.3, seed=seed, adjacent=True)
+    assert np.unique(numbers[splits.validation.queries]).tolist() == held
+
+
+@pytest.mark.parametrize("classes", [5, 40])
+def test_the_training_part_of_sound_images_is_known_without_reading_them(classes):
+    labels = np.repeat(range(classes), 12)
+    records = make_records([f"{index}.jpg" for index in range(len(labels))], labels)
+    likely = likely_training_rows(records, validation_share=0.2, seed=0)
+    assert likely.tolist() == split(labels).train.tolist()
 
 
 def test_few_classes_are_split_by_image_and_say_so():

@@ -1,9 +1,11 @@
 import concurrent.futures
 import json
+import re
 import sys
 import threading
 import tracemalloc
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -167,12 +169,12 @@ class TestEveryPath:
         assert results == [pytest.approx(full_sort(vectors, labels), abs=1e-12)] * 3
 
 
-def test_the_device_compiles_once_for_repeated_calls(monkeypatch):
+def test_the_device_compiles_once_for_repeated_calls(monkeypatch, caplog):
     take_path("device", monkeypatch)
-    before = ranks_on_device._count_beaten._cache_size()
-    for seed in range(3):
-        retrieval_metrics(*clustered([5] * 21, seed=seed))
-    assert ranks_on_device._count_beaten._cache_size() == before + 1
+    with jax.log_compiles():
+        for seed in range(3):
+            retrieval_metrics(*clustered([5] * 21, seed=seed))
+    assert len(re.findall(r"Finished XLA compilation of \S*_count_beaten", caplog.text)) == 1
 
 
 @pytest.mark.parametrize(("dtype", "exponent"), [(np.float32, 36), (np.float64, 300)])

@@ -76,3 +76,11 @@ def test_the_step_lowers_for_a_tpu(backbone, monkeypatch):
     assert "stablehlo.dot_general" in program
     assert "xbf16>" in program
     assert all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(state.params))
+
+
+def test_this_xla_knows_the_options_that_a_gpu_gets(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        options = mesh.compiler_options(brief=True)
+    assert options
+    assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2

@@ -7,8 +7,9 @@ from PIL import Image
 
 import bier_jax
 from bier_jax import UserError
-from bier_jax.training import run_folder
+from bier_jax.training import loop, run_folder
 from bier_jax.training.features import FeatureReader
+from bier_jax.training.fit import Fit
 from bier_jax.training.selection import Selection
 from tests import tiny
 
@@ -154,6 +155,26 @@ def test_a_users_own_files_are_left_alone(photos, tmp_path, name):
 def test_every_store_gives_the_same_run(photos, finished_run, tmp_path, store):
     tiny.train(photos, tmp_path, {"data.store": store})
     np.testing.assert_allclose(tiny.losses(tmp_path), tiny.losses(finished_run), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("seconds", "kept"), [(3600, ["12"]), (0, ["12", "9"])])
+def test_automatic_checkpoints_wait_until_there_is_work_to_lose(
+    photos, tmp_path, monkeypatch, seconds, kept
+):
+    monkeypatch.setattr(loop, "_SECONDS_BETWEEN_AUTOMATIC_CHECKPOINTS", seconds)
+    tiny.train(photos, tmp_path, {"train.checkpoint_every": 0})
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == kept
+
+
+def test_the_step_compiled_while_decoding_serves_despite_a_broken_image(
+    photos, tmp_path, monkeypatch
+):
+    own = shutil.copytree(photos, tmp_path / "photos")
+    (own / "class 00" / "0.png").write_bytes(b"")
+    calls, lower = [], Fit._lower
+    monkeypatch.setattr(Fit, "_lower", lambda *a: calls.append(1) or lower(*a))
+    results = tiny.train(own, tmp_path / "run")
+    assert (len(results["data"]["broken_images"]), len(calls)) == (1, 1)
 
 
 def test_features_are_computed_once_and_again_when_an_image_changes(photos, tmp_path, monkeypatch):

@@ -1,0 +1,67 @@
+"""What happens to the head after training: whitening it again, and a turn for each learner."""
+
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import bier_jax
+from bier_jax.training.problem import Problem
+from tests import tiny
+
+AGAIN = {"head.whiten_again": True}
+
+
+def test_whitening_again_makes_the_tuned_features_white_within_classes(photos, tmp_path):
+    unshrunk = {"head.shrinkages": "1e-4", "model.pooling": "avg@0", "data.validation_share": 0}
+    one_learner = {"model.learners": 1, "model.width": 6}
+    assert tiny.train(photos, tmp_path, AGAIN | unshrunk | one_learner)["whitened_again"]
+    model, tested = bier_jax.load(tmp_path).model, np.load(tmp_path / "embeddings.npz")["labels"]
+    folders = [folder for folder in sorted(photos.iterdir()) if folder.name not in tested]
+    pixels = np.stack([Image.open(path) for folder in folders for path in folder.iterdir()])
+    outputs = np.asarray(model.extractor.features(model.variables, pixels)) @ model.head["kernel"]
+    by_class = outputs.reshape(len(folders), -1, 6)
+    within = np.cov((by_class - by_class.mean(1, keepdims=True)).reshape(-1, 6).T)
+    np.testing.assert_allclose(within / within.diagonal().mean(), np.eye(6), atol=0.15)
+
+
+@pytest.mark.parametrize("gain", [-1, 1])
+def test_the_head_that_validates_better_is_kept_and_refitted(photos, tmp_path, monkeypatch, gain):
+    validate, scores = Problem.validate, iter([0, 1, 2, 3, 3 + gain, 0])
+    monkeypatch.setattr(
+        Problem, "validate", lambda *a, **k: validate(*a, **k) | {"map@r": next(scores, 0) / 10}
+    )
+    results = tiny.train(photos, tmp_path / "again", AGAIN | {"train.refit": "training"})
+    assert (results["whitened_again"], results["best_step"]) == (gain > 0, 12)
+    assert results["validation"]["map@r"] == max(3, 3 + gain) / 10
+
+    scores = iter(range(4))
+    tiny.train(photos, tmp_path / "plain", {"train.refit": "training"})
+    again, plain = (bier_jax.load(tmp_path / name).model for name in ("again", "plain"))
+    np.testing.assert_equal(again.variables, plain.variables)
+    assert np.array_equal(again.head["kernel"], plain.head["kernel"]) == (gain < 0)
+
+
+def test_a_run_killed_after_its_last_checkpoint_whitens_the_same_head(photos, tmp_path):
+    first = tiny.train(photos, tmp_path, AGAIN)
+    (tmp_path / "results.json").unlink()
+    shutil.rmtree(tmp_path / "model")
+    assert tiny.train(photos, tmp_path, AGAIN) == first
+
+
+def test_each_learner_embeds_its_own_turn_of_the_image(photos, tmp_path):
+    turned = {"augment.flip": False, "augment.turned_classes": True, "data.validation_share": 0}
+    tiny.train(photos, tmp_path / "plain", turned)
+    tiny.train(photos, tmp_path / "turns", turned | {"model.turn_per_learner": True})
+    plain, turns = bier_jax.load(tmp_path / "plain"), bier_jax.load(tmp_path / "turns")
+    gallery = turns.open_gallery(tmp_path / "turns/embeddings.npz")
+    pixels = np.stack([Image.open(path) for path in gallery.paths])
+
+    learners = np.split(np.arange(plain.width), np.cumsum(plain.group_sizes)[:-1])
+    expected = np.hstack(
+        [plain.embed(np.rot90(pixels, k, (1, 2)))[:, own] for k, own in enumerate(learners)]
+    )
+    np.testing.assert_allclose(gallery.vectors, expected, atol=1e-4)
+    np.testing.assert_allclose(turns.embed(pixels), expected, atol=1e-4)
+    turns.export(tmp_path / "model.onnx")  # An export checks its own vectors.
