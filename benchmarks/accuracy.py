@@ -10,8 +10,10 @@ ours gets. A stopped comparison resumes.
 import argparse
 import concurrent.futures
 import contextlib
+import functools
 import hashlib
 import json
+import queue
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,7 @@ from bier_jax.retrieval.model_file import digest
 from bier_jax.training.compare import differences, summarise
 from bier_jax.training.plan import run_length
 
+TRIALS_SHARING_A_GPU = 4
 ONE_LEARNER = {"model.learners": 1, "model.group_sizes": ()}
 UNTRAINED = {"train.steps": 1, "optimizer.head_learning_rate": 0.0}
 LOSSES = (
@@ -55,33 +58,45 @@ def peer_searches(config, best):
     yield [{"steps": 3 * best["steps"]}]
 
 
-def run_peer(args, runs):
-    """The result of each (task, settings), from the work folder if it is there."""
-    folder = Path(args.workdir, "peer", digest(dict(np.load(runs[0][0]))) if runs else "")
-    paths = [
-        folder / f"{hashlib.sha256(json.dumps(run).encode()).hexdigest()[:16]}.json" for run in runs
-    ]
-    missing = {path: run for path, run in zip(paths, runs, strict=True) if not path.exists()}
-    if missing:
-        worker = Worker("peer.train.trials", {"runs": list(missing.values())}, args.peer_python)
-        with contextlib.closing(worker):
-            for path, (_, settings) in missing.items():
-                files.write_json(path, worker() | {"settings": settings})
-    return [files.read_json(path) for path in paths]
+def run_peer(args, idle_workers, task, settings):
+    """One trial's result, from the work folder if it is there."""
+    name = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
+    path = Path(args.workdir, "peer", digest(dict(np.load(task))), f"{name}.json")
+    if not path.exists():
+        worker = idle_workers.get()
+        try:
+            files.write_json(path, worker(task, settings) | {"settings": settings})
+        finally:
+            idle_workers.put(worker)
+    return files.read_json(path)
+
+
+def tune_peer(config, seeds, task, run_all):
+    """The peer's best settings on validation, and their test results for each seed."""
+    steps, tuned = run_length(config, len(np.load(task)["train"])), not config.model.frozen
+    steps = steps if tuned else max(steps, 400)  # A random head needs longer than a whitened one.
+    compiled = tuned and not mesh.on_cpu()
+    best, winner = peer_settings(config, steps=steps, score_test=False, compiled=compiled), None
+    for search in peer_searches(config, best):
+        for found in run_all([best | change for change in search]):
+            if not winner or found["validation"]["map@r"] > winner["validation"]["map@r"]:
+                winner = found
+                best.update(found["settings"])
+    final = {"score_test": True}
+    if tuned and best["refit"]:  # Fine-tuning is slow, so the seeds share the winner's step.
+        final["refit_up_to"] = winner["step"]
+    return best, [r["test"] for r in run_all([best | final | {"seed": s} for s in range(seeds)])]
 
 
 def score_peer(args, config, task):
-    """The peer's best settings on validation, and their test results for each seed."""
-    # A random head needs longer than a whitened one.
-    steps = max(run_length(config, len(np.load(task)["train"])), 400)
-    best, best_score = peer_settings(config, steps=steps, score_test=False), -1
-    for search in peer_searches(config, best):
-        for found in run_peer(args, [(task, best | change) for change in search]):
-            if found["validation"]["map@r"] > best_score:
-                best.update(found["settings"])
-                best_score = found["validation"]["map@r"]
-    runs = [(task, best | {"seed": seed, "score_test": True}) for seed in range(args.seeds)]
-    return best, [found["test"] for found in run_peer(args, runs)]
+    count, idle_workers = 1 if mesh.on_cpu() else TRIALS_SHARING_A_GPU, queue.SimpleQueue()
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            worker = Worker("peer.train.trials", {}, args.peer_python)
+            idle_workers.put(stack.enter_context(contextlib.closing(worker)))
+        pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(count))
+        run_one = functools.partial(run_peer, args, idle_workers, task)
+        return tune_peer(config, args.seeds, task, lambda runs: list(pool.map(run_one, runs)))
 
 
 def score_ours(args, config, task):

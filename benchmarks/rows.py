@@ -125,11 +125,11 @@ def whole_run(args, scratch):
     config = load_config("configs/cars.py", changes)
     words = [f"--config.{key}={value}" for key, value in changes.items()]
     words = ["train", "--config=configs/cars.py", "--workdir={}/run", "--json", *words]
-    runs = [(write_task(config, scratch / "task.npz"), peer_settings(config))]
+    peer = {"file": write_task(config, scratch / "task.npz"), "settings": peer_settings(config)}
     yield Row(
         f"Cars, ResNet-50, {steps:,} steps, files to score",
         ("jobs.command", {"arguments": words, "cold": True}),
-        {"eager": ("peer.train.trials", {"runs": runs})},
+        {"eager": ("peer.train.trials", peer)},
         repeats=False,
     )
 

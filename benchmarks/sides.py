@@ -29,8 +29,8 @@ class Worker:
             env={**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
         )
 
-    def __call__(self):
-        print(file=self._process.stdin, flush=True)
+    def __call__(self, *arguments):
+        print(json.dumps(arguments), file=self._process.stdin, flush=True)
         answer = self._process.stdout.readline()
         if not answer:
             raise RuntimeError(f"A worker failed: {self._process.args}")
@@ -85,5 +85,6 @@ def peer_settings(config, **changes):
         "per_class": config.train.per_class,
         "refit": config.train.refit == "training",
         "score_test": True,
+        "compiled": False,
         **changes,
     }

@@ -3,7 +3,8 @@
     python -m benchmarks.worker MODULE JOB OPTIONS_AS_JSON
 
 `MODULE.JOB(**options)` sets the work up and returns a function that does it once. The worker
-calls that function for each line on its standard input, and answers with a line of JSON.
+calls that function for each line on its standard input, a JSON list of its arguments, and answers
+with a line of JSON.
 """
 
 import importlib
@@ -19,9 +20,9 @@ def main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     module, job, options = sys.argv[1:]
     work = getattr(importlib.import_module(module), job)(**json.loads(options))
-    for _ in sys.stdin:
+    for line in sys.stdin:
         start = time.perf_counter()
-        notes = work() or {}
+        notes = work(*json.loads(line)) or {}
         seconds = time.perf_counter() - start
         usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         peak = max(usage.ru_maxrss for usage in usages) / 1e6

@@ -51,9 +51,8 @@ def fit(task, source, settings, rows, validation, last):
     classes = np.unique(task["labels"][rows], return_inverse=True)[1]
     network = source.network(rows)
     loss = make_loss(settings["loss"], classes.max() + 1, **settings["loss_options"])
-    step, optimizer = make_step(
-        network, loss, settings["learning_rate"], settings["head_learning_rate"], source.precision
-    )
+    rates = settings["learning_rate"], settings["head_learning_rate"]
+    step, optimizer = make_step(network, loss, *rates, source.precision, settings["compiled"])
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer,
         lambda t: min(1, (t + 1) / (steps / 20)) * (1 + math.cos(math.pi * t / steps)) / 2,
@@ -84,9 +83,14 @@ def score(task, source, network, rows):
 
 
 def trial(task, settings):
-    """Chooses a model on validation and, if asked, refits it and scores the test part."""
+    """Chooses a model on validation and, if asked, refits it and scores the test part.
+
+    With `refit_up_to`, the step that an earlier trial chose, only the refit runs.
+    """
     source = (Features if "features" in task else Images)(task, settings)
-    best = fit(task, source, settings, task["train"], task["validation"], settings["steps"])
+    best = {"network": None, "step": settings.get("refit_up_to")}
+    if best["step"] is None:
+        best = fit(task, source, settings, task["train"], task["validation"], settings["steps"])
     network = best.pop("network")
     if settings["score_test"]:
         if settings["refit"] and len(task["validation"]):
@@ -97,12 +101,10 @@ def trial(task, settings):
     return best
 
 
-def trials(runs):
-    """A worker's job: the next of `runs`, each a task file and its settings."""
-    remaining = iter(runs)
+def trials(file=None, settings=None):
+    """A worker's job: a trial of a task file and settings, given here or with each call."""
 
-    def work():
-        file, settings = next(remaining)
+    def work(file=file, settings=settings):
         best = trial(dict(np.load(file)), settings)
         return best | best.get("test", {})
 
