@@ -27,11 +27,12 @@ def attend(query: Array, key: Array, value: Array, length: int) -> Array:
 
     Every array is (batch, tokens, heads, head width).
     """
-    if has_fused_attention(query, query.dtype):
+    if query.shape == key.shape and has_fused_attention(query, query.dtype):
         lengths = jnp.full(len(query), length, jnp.int32)
         return jax.nn.dot_product_attention(
             query, key, value, key_value_seq_lengths=lengths, implementation="cudnn"
         )
+    key, value = key[:, :length], value[:, :length]
     query, key, value = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
     logits = jnp.matmul(query, key.swapaxes(2, 3), preferred_element_type=jnp.float32)
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))

@@ -120,6 +120,10 @@ class Backbone(nn.Module):
     def __call__(self, pixels: Array, train: bool = False) -> tuple[Array, ...]:
         options = {"dtype": self.dtype, "remat": self.remat, "tune_from": self.tune_from}
         trunk = self.spec.trunk(**_declared(self.spec.trunk, **options))
+        if isinstance(trunk, VisionTransformer):
+            entries = map(parse, self.pooling)
+            at_end = {kind for kind, block in entries if block in (-1, trunk.depth)}
+            trunk = self.spec.trunk(**options, class_token_only=at_end <= {"cls", "auto"})
         nn.share_scope(self, trunk)
         mean, std = (255 * np.array(v, np.float32) for v in (self.spec.mean, self.spec.std))
         x = ((jnp.asarray(pixels, jnp.float32) - mean) * (1 / std)).astype(self.dtype)

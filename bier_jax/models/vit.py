@@ -90,14 +90,15 @@ class Layer(nn.Module):
     length: int  # The same without it.
     epsilon: float
     layer_scale: bool
+    class_token_only: bool  # Gives one row for each image.
     dtype: DTypeLike
 
     def setup(self) -> None:
         # Only the last layer's is called, so only it has parameters.
         self.final_norm = nn.LayerNorm(self.epsilon)
 
-    def normalise(self, x: Array) -> Array:
-        return self.final_norm(x.reshape(-1, self.tokens, x.shape[1])[:, : self.length])
+    def normalise(self, x: Array, batch: int) -> Array:
+        return self.final_norm(x.reshape(batch, -1, x.shape[1])[:, : self.length])
 
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> Array:
@@ -120,9 +121,13 @@ class Layer(nn.Module):
 
         y = standardise(x, self.epsilon, self.dtype)
         kernels, biases = (jnp.split(a, 3, -1) for a in after_norm("norm1", "qkv", 3 * width))
+        asking = y
+        if self.class_token_only:
+            x, asking = (rows.reshape(-1, self.tokens, width)[:, 0] for rows in (x, y))
+        heads = (width // _HEAD_WIDTH, _HEAD_WIDTH)
         query, key, value = (
-            dense(y, kernel, bias).reshape(-1, self.tokens, width // _HEAD_WIDTH, _HEAD_WIDTH)
-            for kernel, bias in zip(kernels, biases, strict=True)
+            dense(rows, kernel, bias).reshape(y.shape[0] // self.tokens, -1, *heads)
+            for rows, kernel, bias in zip((asking, y, y), kernels, biases, strict=True)
         )
         x += branch(attend(query, key, value, self.length).reshape(x.shape), "projection", "scale1")
         y = standardise(x, self.epsilon, self.dtype)
@@ -141,13 +146,18 @@ class VisionTransformer(Trunk):
     depth: int = 12
     epsilon: float = 1e-6
     layer_scale: bool = False
+    class_token_only: bool = False  # The last output has no other, which spares most of a layer.
 
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> list[Array]:
         (first,) = self.chain([self.block(0, PatchEmbedding, self.width, self.patch)], x, False)
         tokens = padded(first, self.dtype)
         options = (tokens.shape[1], first.shape[1], self.epsilon, self.layer_scale)
-        layers = [self.block(index + 1, Layer, *options) for index in range(self.depth)]
+        layers = [
+            self.block(index, Layer, *options, self.class_token_only and index == self.depth)
+            for index in range(1, self.depth + 1)
+        ]
         rows = tokens.reshape(-1, self.width)
-        outputs = [layers[-1].normalise(y) for y in (rows, *self.chain(layers, rows, False, 1))]
+        later = self.chain(layers, rows, False, first=1)
+        outputs = [layers[-1].normalise(y, x.shape[0]) for y in (rows, *later)]
         return lax.stop_gradient(outputs) if self.tune_from > self.depth else outputs

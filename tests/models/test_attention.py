@@ -41,19 +41,19 @@ def textbook_transformer(params, images):
     return norm(params["block2"]["final_norm"], x)
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_transformer_has_the_textbooks_output_and_gradients(fused, monkeypatch):
+@pytest.mark.parametrize(("fused", "kept"), [(False, 5), (True, 5), (True, 1)])
+def test_a_transformer_has_the_textbooks_output_and_gradients(fused, kept, monkeypatch):
     def like_cudnn(query, key, value, *, implementation, **lengths):
         assert query.shape[1] % 2 == key.shape[1] % 2 == 0
         return PLAIN_ATTENTION(query, key, value, **lengths)
 
     monkeypatch.setattr(attention, "has_fused_attention", lambda x, dtype: fused)
     monkeypatch.setattr(jax.nn, "dot_product_attention", like_cudnn)
-    random, trunk = (
-        np.random.default_rng(0),
-        VisionTransformer(width=128, patch=8, depth=2, layer_scale=True),
+    random = np.random.default_rng(0)
+    trunk = VisionTransformer(
+        width=128, patch=8, depth=2, layer_scale=True, class_token_only=kept == 1
     )
-    images, dy = (random.standard_normal(s, np.float32) for s in [(2, 16, 16, 3), (2, 5, 128)])
+    images, dy = (random.standard_normal(s, np.float32) for s in [(2, 16, 16, 3), (2, kept, 128)])
     shapes = jax.eval_shape(lambda: trunk.init(jax.random.key(0), images, False))["params"]
     params = jax.tree.map(lambda s: random.standard_normal(s.shape, np.float32) / 3**s.ndim, shapes)
 
@@ -62,6 +62,6 @@ def test_a_transformer_has_the_textbooks_output_and_gradients(fused, monkeypatch
         return jax.tree.leaves((y, pull_back(dy)))
 
     found = jax.jit(lambda: run(lambda p: trunk.apply({"params": p}, images, False)[-1]))()
-    expected = jax.jit(lambda: run(lambda p: textbook_transformer(p, images)))()
+    expected = jax.jit(lambda: run(lambda p: textbook_transformer(p, images)[:, :kept]))()
     for ours, theirs in zip(found, expected, strict=True):
         assert np.linalg.norm(ours - theirs) < 1e-4 * np.linalg.norm(theirs)

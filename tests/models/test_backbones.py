@@ -118,6 +118,15 @@ def test_a_training_step_lowers_for_accelerators(name, platform, tiny_vit, monke
     assert "stablehlo.scatter" not in program
 
 
+@pytest.mark.parametrize("other", ["avg", "avg@2", "avg@1"])
+def test_a_pooling_gives_the_same_features_alone_and_beside_another(other, tiny_vit):
+    both = build_backbone("tiny_vit", pooling=["cls", other])
+    variables = filled(both, 16)
+    for entry, expected in zip(both.pooling, both.apply(variables, PIXELS), strict=True):
+        (alone,) = build_backbone("tiny_vit", pooling=[entry]).apply(variables, PIXELS)
+        np.testing.assert_allclose(alone, expected, atol=1e-5)
+
+
 class OwnNetwork(nn.Module):
     @nn.compact
     def __call__(self, x):
