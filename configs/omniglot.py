@@ -12,19 +12,20 @@ def get_config() -> ConfigDict:
     return default_config(
         {
             "data.layout": "omniglot",
-            "data.validation_share": 0.1,
+            "data.validation_share": 0.05,
             "image.resize": 32,
             "image.size": 32,
             "augment.flip": False,
             "augment.distortion": 0.15,
             "augment.turned_classes": True,
-            "model.backbone": "small",
+            "model.backbone": "small-deep",
             "model.pooling": ("flat",),
             "model.train_statistics": True,
+            "model.turn_per_learner": True,
             "loss.options.base": 0.7,
             "optimizer.learning_rate": 1e-2,
             "optimizer.head_learning_rate": 3e-3,
             "optimizer.weight_decay": 0.1,
-            "train.steps": 7000,
+            "train.steps": 12_000,
         }
     )

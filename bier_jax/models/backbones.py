@@ -20,7 +20,7 @@ from bier_jax.models.convert import Converter, convert_googlenet, convert_resnet
 from bier_jax.models.googlenet import GoogLeNet
 from bier_jax.models.pooling import parse, pool
 from bier_jax.models.resnet import ResNet
-from bier_jax.models.small import SmallNet
+from bier_jax.models.small import DEEP_STAGES, SmallNet
 from bier_jax.models.vit import VisionTransformer
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -72,6 +72,7 @@ BACKBONES |= {
     # torchvision's `transform_input` turns ImageNet's normalisation into this one.
     "googlenet": BackboneSpec(GoogLeNet, _HALF, _HALF, "googlenet-1378be20.pth", convert_googlenet),
     "small": BackboneSpec(SmallNet, _HALF, _HALF),
+    "small-deep": BackboneSpec(partial(SmallNet, stages=DEEP_STAGES), _HALF, _HALF),
 }
 
 

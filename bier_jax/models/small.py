@@ -8,6 +8,9 @@ from bier_jax.models.layers import ConvNorm
 from bier_jax.models.max_pool import max_pool
 from bier_jax.models.trunk import Trunk
 
+# One more late convolution than the default, paid for by a narrower first one.
+DEEP_STAGES = ((16,), (64,), (96, 96), (192, 192))
+
 
 class _Stage(nn.Module):
     widths: tuple[int, ...]
