@@ -13,12 +13,12 @@ def get_config() -> ConfigDict:
         {
             "data.layout": "omniglot",
             "data.validation_share": 0.05,
-            "image.resize": 32,
-            "image.size": 32,
+            "image.resize": 48,
+            "image.size": 48,
             "augment.flip": False,
             "augment.distortion": 0.15,
             "augment.turned_classes": True,
-            "model.backbone": "small-deep",
+            "model.backbone": "drawings",
             "model.pooling": ("flat",),
             "model.train_statistics": True,
             "model.turn_per_learner": True,
@@ -26,6 +26,6 @@ def get_config() -> ConfigDict:
             "optimizer.learning_rate": 1e-2,
             "optimizer.head_learning_rate": 3e-3,
             "optimizer.weight_decay": 0.1,
-            "train.steps": 12_000,
+            "train.steps": 9000,
         }
     )

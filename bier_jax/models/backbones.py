@@ -20,7 +20,7 @@ from bier_jax.models.convert import Converter, convert_googlenet, convert_resnet
 from bier_jax.models.googlenet import GoogLeNet
 from bier_jax.models.pooling import parse, pool
 from bier_jax.models.resnet import ResNet
-from bier_jax.models.small import DEEP_STAGES, SmallNet
+from bier_jax.models.small import DrawingNet, SmallNet
 from bier_jax.models.vit import VisionTransformer
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -72,7 +72,7 @@ BACKBONES |= {
     # torchvision's `transform_input` turns ImageNet's normalisation into this one.
     "googlenet": BackboneSpec(GoogLeNet, _HALF, _HALF, "googlenet-1378be20.pth", convert_googlenet),
     "small": BackboneSpec(SmallNet, _HALF, _HALF),
-    "small-deep": BackboneSpec(partial(SmallNet, stages=DEEP_STAGES), _HALF, _HALF),
+    "drawings": BackboneSpec(DrawingNet, _HALF, _HALF),
 }
 
 
@@ -121,10 +121,11 @@ class Backbone(nn.Module):
     def __call__(self, pixels: Array, train: bool = False) -> tuple[Array, ...]:
         options = {"dtype": self.dtype, "remat": self.remat, "tune_from": self.tune_from}
         trunk = self.spec.trunk(**_declared(self.spec.trunk, **options))
-        if isinstance(trunk, VisionTransformer):
+        if type(trunk) is VisionTransformer:
             entries = map(parse, self.pooling)
             at_end = {kind for kind, block in entries if block in (-1, trunk.depth)}
-            trunk = self.spec.trunk(**options, class_token_only=at_end <= {"cls", "auto"})
+            options["class_token_only"] = at_end <= {"cls", "auto"}
+            trunk = self.spec.trunk(**_declared(self.spec.trunk, **options))
         nn.share_scope(self, trunk)
         mean, std = (255 * np.array(v, np.float32) for v in (self.spec.mean, self.spec.std))
         x = ((jnp.asarray(pixels, jnp.float32) - mean) * (1 / std)).astype(self.dtype)

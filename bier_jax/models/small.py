@@ -1,4 +1,4 @@
-"""A small network for training from scratch on small images."""
+"""Small networks for training from scratch on small images."""
 
 import flax.linen as nn
 from jax import Array
@@ -7,9 +7,6 @@ from jax.typing import DTypeLike
 from bier_jax.models.layers import ConvNorm
 from bier_jax.models.max_pool import max_pool
 from bier_jax.models.trunk import Trunk
-
-# One more late convolution than the default, paid for by a narrower first one.
-DEEP_STAGES = ((16,), (64,), (96, 96), (192, 192))
 
 
 class _Stage(nn.Module):
@@ -34,4 +31,23 @@ class SmallNet(Trunk):
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> list[Array]:
         blocks = [self.block(i, _Stage, widths, i > 0) for i, widths in enumerate(self.stages)]
+        return self.chain(blocks, x, update_statistics)
+
+
+class _GreyStem(nn.Module):
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: Array, update_statistics: bool) -> Array:
+        return nn.relu(ConvNorm(32, 5, 2, self.dtype)(x.mean(-1, keepdims=True), update_statistics))
+
+
+class DrawingNet(Trunk):
+    """For line drawings. Its stem drops colour and strides, so finer images cost little more."""
+
+    @nn.compact
+    def __call__(self, x: Array, update_statistics: bool) -> list[Array]:
+        blocks = [self.block(0, _GreyStem)]
+        for index, widths in enumerate(((64, 64), (128, 128), (256,)), 1):
+            blocks.append(self.block(index, _Stage, widths, True))
         return self.chain(blocks, x, update_statistics)
