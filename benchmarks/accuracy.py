@@ -3,8 +3,9 @@
     python -m benchmarks.accuracy --peer-python=PATH --config=FILE --workdir=DIR [--config.K=V]
 
 Both sides get the same features or images, split, batches, schedule and refit, and choose
-everything on the validation classes. The peer searches one setting at a time, in more trials than
-ours gets. A stopped comparison resumes.
+everything on the validation classes. From the config's settings, the peer searches one at a time
+and we search the rate. Only we whiten. `docs/results.md` has the details. A stopped comparison
+resumes.
 """
 
 import argparse

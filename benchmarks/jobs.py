@@ -106,16 +106,17 @@ def head(changes):
     """From cached features to a validated head."""
     from bier_jax import load_config, mesh
     from bier_jax.training import run
+    from bier_jax.training.compiler import Compiler
     from bier_jax.training.problem import Problem
 
     mesh.prepare_process()
     config = load_config("configs/cars_cpu.py", changes)
     problem = Problem.open(config, mesh.Devices.first())
-    features = problem.features
+    features, splits = problem.features, problem.splits
 
     def work():
-        fresh = dataclasses.replace(problem, _whitenings={})
-        fresh.features = features
+        fresh = dataclasses.replace(problem, compiler=Compiler(), _whitenings={})
+        fresh.features, fresh.splits = features, splits
         return {"map@r": run.select(config, fresh).validation["map@r"]}
 
     return work

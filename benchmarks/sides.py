@@ -11,6 +11,8 @@ import numpy as np
 from bier_jax import default_config
 
 ROOT = Path(__file__).parent.parent
+# This process and both sides' workers hold the same accelerator.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
 class Worker:
@@ -25,8 +27,6 @@ class Worker:
             stdout=subprocess.PIPE,
             text=True,
             cwd=ROOT,
-            # Both sides hold the same accelerator.
-            env={**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
         )
 
     def __call__(self, *arguments):
@@ -61,7 +61,7 @@ def write_task(config, file):
 
 
 def peer_settings(config, **changes):
-    """The config's recipe in the peer's terms. It gets every generic aid that we use."""
+    """The config's recipe in the peer's terms. It gets all of our aids but whitening."""
     image, defaults = config.image.to_dict(), default_config()
     fixed = (config.model.width, config.optimizer.weight_decay, config.data.crop_to_box)
     if fixed != (512, 1e-4, False) or (

@@ -215,11 +215,12 @@ def validated(config: ConfigDict) -> ConfigDict:
         raise UserError("With augment.turned_classes a mirror image is another class: unset flip.")
     if not all(0 < shrinkage <= 1 for shrinkage in config.head.shrinkages):
         raise UserError("Each of head.shrinkages must be above 0 and at most 1.")
-    if config.head.whiten_again and (model.frozen or not config.head.shrinkages):
-        raise UserError("head.whiten_again needs head.shrinkages and a backbone that is tuned.")
+    if config.head.whiten_again and not config.head.shrinkages:
+        raise UserError("Whitening needs head.shrinkages: give some, or unset head.whiten_again.")
     if model.turn_per_learner and (model.frozen or not config.augment.turned_classes):
         raise UserError(
-            "model.turn_per_learner needs a backbone tuned with augment.turned_classes."
+            "Only a backbone tuned with augment.turned_classes knows turned images: unset "
+            "model.turn_per_learner."
         )
     return config
 

@@ -54,8 +54,8 @@ def test_another_loss_starts_without_the_first_ones_constants():
         ({"image.fit": "crops"}, "Did you mean 'crop'"),
         ({"image.size": 300}, "cannot be larger"),
         ({"model.group_sizes": "1,2,3"}, "sum to model.width"),
-        ({"head.whiten_again": True}, "needs head.shrinkages"),
-        ({"model.turn_per_learner": True}, "augment.turned_classes"),
+        ({"head.whiten_again": True}, "or unset head.whiten_again"),
+        ({"model.turn_per_learner": True}, "unset model.turn_per_learner"),
     ],
 )
 def test_a_bad_setting_is_named(changes, message):

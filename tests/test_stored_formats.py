@@ -1,6 +1,6 @@
 """Files that released versions wrote must open, whole. Never regenerate `tests/stored/`.
 
-Each archive holds `photos/` and the `run/` that `SETTINGS` gave on them.
+Each archive holds `photos/` and the `run/` that its version's settings gave on them.
 """
 
 import functools
@@ -22,11 +22,25 @@ SETTINGS = {
     "diversity.auxiliary": "activation",
     "diversity.lambda_w": 1,
 }
+ADDED = {
+    "version-1": {},
+    "version-2": {
+        "augment.flip": False,
+        "augment.turned_classes": True,
+        "model.turn_per_learner": True,
+        "head.whiten_again": True,
+    },
+}
 
 
-@pytest.fixture(params=sorted((tiny.ROOT / "tests/stored").glob("*.zip")), ids=lambda p: p.stem)
-def stored(request, tmp_path, monkeypatch):
-    shutil.unpack_archive(request.param, tmp_path)
+@pytest.fixture(params=ADDED)
+def version(request):
+    return request.param
+
+
+@pytest.fixture
+def stored(version, tmp_path, monkeypatch):
+    shutil.unpack_archive(tiny.ROOT / f"tests/stored/{version}.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(backbones.BACKBONES, "stored", SPEC)
     return tmp_path
@@ -41,13 +55,13 @@ def test_a_stored_model_gives_its_stored_embeddings(stored):
     assert scored["map@r"] == pytest.approx(tiny.read(stored / "run", "results.json")["map@r"])
 
 
-def test_a_stored_checkpoint_goes_on_as_its_run_did(stored, caplog):
+def test_a_stored_checkpoint_goes_on_as_its_run_did(stored, version, caplog):
     caplog.set_level("INFO", "bier_jax")
     run = stored / "run"
     expected = tiny.losses(run)
     shutil.rmtree(run / "checkpoints/12")
     (run / "results.json").unlink()
-    tiny.train("photos", run, SETTINGS)
+    tiny.train("photos", run, SETTINGS | ADDED[version])
     assert "checkpoint of step 8" in caplog.text
     np.testing.assert_allclose(tiny.losses(run), expected, atol=1e-4)
 
@@ -55,12 +69,12 @@ def test_a_stored_checkpoint_goes_on_as_its_run_did(stored, caplog):
 @pytest.mark.parametrize(
     "file", ["model/config.json", "config.json", "checkpoints/12/notes/metadata"]
 )
-def test_a_newer_version_is_refused(stored, file):
+def test_a_newer_version_is_refused(stored, version, file):
     path = stored / "run" / file
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(bier_jax.UserError, match="format version 99"):
         bier_jax.load("run")
-        tiny.train("photos", stored / "run", SETTINGS | {"train.steps": 16})
+        tiny.train("photos", stored / "run", SETTINGS | ADDED[version] | {"train.steps": 16})
 
 
 def test_newer_embeddings_are_refused(stored):

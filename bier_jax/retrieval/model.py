@@ -60,7 +60,8 @@ class Extractor:
             parts: Any = self.module(dtype).apply(variables, views)
         features = jnp.concatenate(parts, axis=-1)
         if self.flip_average:
-            features = (features[: len(features) // 2] + features[len(features) // 2 :]) / 2
+            upright, mirrored = jnp.split(features, 2)
+            features = (upright + mirrored) / 2
         return jnp.concatenate(jnp.split(features, self.turns), axis=-1)
 
 

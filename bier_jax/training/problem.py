@@ -54,8 +54,8 @@ class Problem:
             model.backbone, model.pooling, image.resize, image.size, image.fit, model.flip_average
         )
         # A frozen backbone sees each image once, so there is nothing to gain by keeping pixels.
-        seen_once = data.store == "auto" and (model.frozen or config.train.steps == 0)
-        mode = "stream" if seen_once else data.store
+        seen_once = model.frozen or config.train.steps == 0
+        mode = "stream" if seen_once and data.store != "disk" else data.store
         weights_id = backbones.weights_id(model.backbone, model.weights)
         seed = config.seed if weights_id == backbones.RANDOM else 0
         split = validation_split(flatten(config.to_dict()))

@@ -1,4 +1,4 @@
-"""What happens to the head after training: whitening it again, and a turn for each learner."""
+"""What a model gains after training: a head whitened again, and more views of each image."""
 
 import shutil
 
@@ -65,3 +65,14 @@ def test_each_learner_embeds_its_own_turn_of_the_image(photos, tmp_path):
     np.testing.assert_allclose(gallery.vectors, expected, atol=1e-4)
     np.testing.assert_allclose(turns.embed(pixels), expected, atol=1e-4)
     turns.export(tmp_path / "model.onnx")  # An export checks its own vectors.
+
+
+def test_flip_averaging_embeds_a_mirror_image_alike_and_exports(photos, tmp_path):
+    frozen = {"model.frozen": True, "model.flip_average": True}
+    assert not tiny.train(photos, tmp_path, AGAIN | frozen)["whitened_again"]
+    model, pixels = bier_jax.load(tmp_path), np.array(Image.open(photos / "class 00/0.png"))
+    plain, mirrored, upside_down = model.embed([pixels, pixels[:, ::-1], pixels[::-1]])
+    np.testing.assert_allclose(mirrored, plain, atol=1e-5)
+    assert not np.allclose(upside_down, plain, atol=1e-2)
+    for format in ("onnx", "stablehlo"):
+        model.export(tmp_path / f"model.{format}", format)
