@@ -59,10 +59,10 @@ def peer_searches(config, best):
     yield [{"steps": 3 * best["steps"]}]
 
 
-def run_peer(args, idle_workers, task, settings):
-    """One trial's result, from the work folder if it is there."""
+def run_peer(folder, idle_workers, task, settings):
+    """One trial's result, from `folder` if it is there."""
     name = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
-    path = Path(args.workdir, "peer", digest(dict(np.load(task))), f"{name}.json")
+    path = folder / f"{name}.json"
     if not path.exists():
         worker = idle_workers.get()
         try:
@@ -90,13 +90,14 @@ def tune_peer(config, seeds, task, run_all):
 
 
 def score_peer(args, config, task):
+    folder = Path(args.workdir, "peer", digest(dict(np.load(task))))
     count, idle_workers = 1 if mesh.on_cpu() else TRIALS_SHARING_A_GPU, queue.SimpleQueue()
     with contextlib.ExitStack() as stack:
         for _ in range(count):
             worker = Worker("peer.train.trials", {}, args.peer_python)
             idle_workers.put(stack.enter_context(contextlib.closing(worker)))
         pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(count))
-        run_one = functools.partial(run_peer, args, idle_workers, task)
+        run_one = functools.partial(run_peer, folder, idle_workers, task)
         return tune_peer(config, args.seeds, task, lambda runs: list(pool.map(run_one, runs)))
 
 
