@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.peer_search import best_trial
 from benchmarks.sides import Worker, peer_settings, write_task
 from bier_jax import api, files, load_config, mesh
 from bier_jax.commands.compare import print_rows
@@ -30,33 +31,6 @@ from bier_jax.training.plan import run_length
 TRIALS_SHARING_A_GPU = 4
 ONE_LEARNER = {"model.learners": 1, "model.group_sizes": ()}
 UNTRAINED = {"train.steps": 1, "optimizer.head_learning_rate": 0.0}
-LOSSES = (
-    *("multi_similarity", "mined_multi_similarity", "supervised_contrastive"),
-    *("proxy_anchor", "normalized_softmax", "contrastive"),
-)
-CONSTANTS = {
-    "multi_similarity": [{"base": 0.2}, {"base": 0.8}, {"beta": 20}],
-    "supervised_contrastive": [{"temperature": 0.05}, {"temperature": 0.2}],
-    "proxy_anchor": [{"alpha": 16}, {"alpha": 8}],
-    "normalized_softmax": [{"temperature": 0.1}, {"temperature": 0.2}],
-}
-
-
-def peer_searches(config, best):
-    """Lists of changes to try in turn. `best` holds the winners so far."""
-    if not config.model.frozen:
-        yield [{"loss": loss} for loss in LOSSES[:4]]
-        yield [{"head_learning_rate": best["head_learning_rate"] * factor} for factor in (0.2, 3)]
-        yield [{"learning_rate": best["learning_rate"] * factor} for factor in (0.5, 2)]
-        return
-    yield [{"loss": loss, "head_learning_rate": rate} for loss in LOSSES for rate in (3e-4, 3e-3)]
-    yield [
-        {"loss_options": options}
-        for options in CONSTANTS.get(best["loss"].removeprefix("mined_"), [])
-    ]
-    yield [{"dropout": dropout} for dropout in (0, 0.1, 0.3, 0.6)]
-    yield [{"head_learning_rate": best["head_learning_rate"] * factor} for factor in (1 / 3, 3)]
-    yield [{"steps": 3 * best["steps"]}]
 
 
 def run_peer(folder, idle_workers, task, settings):
@@ -77,12 +51,9 @@ def tune_peer(config, seeds, task, run_all):
     steps, tuned = run_length(config, len(np.load(task)["train"])), not config.model.frozen
     steps = steps if tuned else max(steps, 400)  # A random head needs longer than a whitened one.
     compiled = tuned and not mesh.on_cpu()
-    best, winner = peer_settings(config, steps=steps, score_test=False, compiled=compiled), None
-    for search in peer_searches(config, best):
-        for found in run_all([best | change for change in search]):
-            if not winner or found["validation"]["map@r"] > winner["validation"]["map@r"]:
-                winner = found
-                best.update(found["settings"])
+    start = peer_settings(config, steps=steps, score_test=False, compiled=compiled)
+    winner = best_trial(start, config.model.frozen, run_all)
+    best = winner["settings"]
     final = {"score_test": True}
     if tuned and best["refit"]:  # Fine-tuning is slow, so the seeds share the winner's step.
         final["refit_up_to"] = winner["step"]

@@ -1,0 +1,47 @@
+"""The peer must not lose a comparison because its best settings lie outside the search."""
+
+import math
+
+import pytest
+
+from benchmarks.peer_search import best_trial
+
+START = {"loss": "proxy_anchor", "loss_options": {}, "dropout": 0.0, "steps": 400}
+START |= {"learning_rate": 2e-4, "head_learning_rate": 1e-3}
+
+
+def search(frozen, score):
+    def run_all(runs):
+        return [{"settings": run, "validation": {"map@r": score(run)}} for run in runs]
+
+    return best_trial(START, frozen, run_all)["settings"]
+
+
+def distance(settings, peak):
+    return sum(abs(math.log(settings[key] / value)) for key, value in peak.items())
+
+
+@pytest.mark.parametrize(
+    ("frozen", "peak"),
+    [
+        (False, {"head_learning_rate": 2e-4 / 27, "learning_rate": 1.6e-3}),
+        (False, {"head_learning_rate": 9e-3, "learning_rate": 2.5e-5}),
+        (True, {"head_learning_rate": 2.7e-2, "steps": 10_800}),
+    ],
+)
+def test_the_search_follows_a_gain_past_its_first_values(frozen, peak):
+    found = search(frozen, lambda run: -distance(run, peak))
+    assert {key: found[key] for key in peak} == pytest.approx(peak)
+
+
+def test_fine_tuning_keeps_its_number_of_steps():
+    assert search(False, lambda run: run["steps"])["steps"] == 400
+
+
+def test_a_loss_that_needs_a_lower_head_rate_can_win():
+    def score(run):
+        if run["loss"] == "supervised_contrastive":
+            return 1 - distance(run, {"head_learning_rate": 2e-4})
+        return 0.5
+
+    assert search(False, score)["loss"] == "supervised_contrastive"
