@@ -125,12 +125,17 @@ class Problem:
             self._whitenings[key] = Whitening(self.features[rows], classes)
         return self._whitenings[key]
 
+    def reader_for(self, extractor: Extractor) -> FeatureReader:
+        """One reader for each extractor, so that its program is compiled once."""
+        if extractor == self.reader.extractor:
+            return self.reader
+        if extractor not in self._readers:
+            self._readers[extractor] = FeatureReader(extractor, self.reader.dtype, self.devices)
+        return self._readers[extractor]
+
     def features_of(self, extractor: Extractor, variables: Any, rows: np.ndarray) -> np.ndarray:
-        reader = self.reader
-        if extractor != reader.extractor:
-            other = FeatureReader(extractor, reader.dtype, self.devices)
-            reader = self._readers.setdefault(extractor, other)
-        elif variables is self.variables:
+        reader = self.reader_for(extractor)
+        if reader is self.reader and variables is self.variables:
             return self.features[rows]
         return reader.read(self.devices.place(variables), self.images, rows)
 
