@@ -47,6 +47,10 @@ def atomic(path: PathLike) -> Iterator[epath.Path]:
     try:
         yield partial
         partial.replace(target)
+    except OSError as error:
+        if error.filename is None:  # A write that is cut short names no file, and NumPy's no cause.
+            error.add_note(f"Could not write {target}. Check that its disk is not full.")
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

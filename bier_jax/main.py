@@ -56,7 +56,7 @@ def execute(argv: Sequence[str]) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return MISTAKE
     except (RuntimeError, ValueError) as error:  # JAX raises either when a device is full.
         if "RESOURCE_EXHAUSTED" not in str(error):

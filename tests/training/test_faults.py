@@ -5,12 +5,14 @@ import shutil
 import signal
 import time
 
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
 import bier_jax
 from bier_jax import UserError
 from bier_jax.core import losses
+from bier_jax.main import execute
 from tests import tiny
 
 KILLS = int(os.environ.get("BIER_KILLS", 3))
@@ -106,6 +108,16 @@ def test_a_full_disk_is_named_and_harms_no_earlier_checkpoint(
     caplog.set_level("INFO", "bier_jax")
     assert tiny.train(photos, unfinished, {"train.steps": 16})["steps"] == 16
     assert "Continuing from the checkpoint of step 12" in caplog.text
+
+
+def test_a_cache_write_that_is_cut_short_names_its_file(photos, tmp_path, monkeypatch, capsys):
+    def cut_short(*args):
+        raise OSError("55296 requested and 51168 written")  # NumPy's words for a full disk.
+
+    monkeypatch.setenv("BIER_CACHE", str(tmp_path))
+    monkeypatch.setattr(np, "save", cut_short)
+    assert execute(tiny.flags(photos, tmp_path / "run")) == 2
+    assert re.search(r"Could not write .*features.* disk is not full", capsys.readouterr().err)
 
 
 def test_a_loss_that_turns_nan_stops_the_run_at_its_step(photos, unfinished, monkeypatch):
