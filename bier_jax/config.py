@@ -50,7 +50,13 @@ _DEFAULTS: dict[str, Any] = {
         "flip_average": False,
         "turn_per_learner": False,
     },
-    "head": {"shrinkages": (), "whiten_again": False, "dropout": 0.0},
+    "head": {
+        "shrinkages": (),
+        "whiten_again": False,
+        "again_pooling": (),
+        "again_group_sizes": (),
+        "dropout": 0.0,
+    },
     "loss": {"name": "multi_similarity", "options": {}, "rule": "relative"},
     "diversity": {
         "init": "none",
@@ -108,7 +114,13 @@ _RANGES = {
     "train.batch_size": (3, 2**20),
     "train.per_class": (2, 2**20),
 }
-_ITEM_TYPES = {"model.pooling": str, "model.group_sizes": int, "head.shrinkages": float}
+_ITEM_TYPES = {
+    "model.pooling": str,
+    "model.group_sizes": int,
+    "head.shrinkages": float,
+    "head.again_pooling": str,
+    "head.again_group_sizes": int,
+}
 _OPEN_SECTION = "loss.options."
 
 
@@ -199,14 +211,15 @@ def validated(config: ConfigDict) -> ConfigDict:
         config.data.root = os.path.abspath(os.path.expanduser(root))
     if config.image.size > config.image.resize:
         raise UserError("image.size is cut out of image.resize, so it cannot be larger.")
-    if model.group_sizes and (
-        min(model.group_sizes) < 1
-        or (len(model.group_sizes), sum(model.group_sizes)) != (model.learners, model.width)
-    ):
-        raise UserError(
-            f"model.group_sizes must be model.learners ({model.learners}) positive sizes that "
-            f"sum to model.width ({model.width})."
-        )
+    groups = {"model.group_sizes": model.group_sizes}
+    if config.head.whiten_again and not model.frozen:
+        groups["head.again_group_sizes"] = config.head.again_group_sizes
+    for key, sizes in groups.items():
+        if sizes and (min(sizes) < 1 or (len(sizes), sum(sizes)) != (model.learners, model.width)):
+            raise UserError(
+                f"{key} must be model.learners ({model.learners}) positive sizes that "
+                f"sum to model.width ({model.width})."
+            )
     if model.learners > model.width:
         raise UserError("model.learners cannot exceed model.width.")
     if config.train.per_class >= config.train.batch_size:

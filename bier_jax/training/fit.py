@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from bier_jax import mesh
 from bier_jax.data.sampler import BalancedSampler
-from bier_jax.retrieval.model import Model
+from bier_jax.retrieval.model import Extractor, Model
 from bier_jax.training import plan
 from bier_jax.training.decorrelate import decorrelate
 from bier_jax.training.problem import Problem
@@ -51,6 +51,12 @@ class Fit:
         self.compiled_check = problem.compiler.start(
             "check", version, lambda: all_finite.lower(self.state_like())
         )
+        # A frozen backbone's head would only return to its start.
+        self.may_whiten_again = config.head.whiten_again and not config.model.frozen
+        if self.may_whiten_again and config.head.again_pooling:
+            # This also refuses a block that the backbone lacks, before any training.
+            reader = problem.reader_for(self._widened_extractor())
+            problem.compiler.start("again", reader, lambda: reader.lower(problem.variables))
 
     def state_like(self) -> State:
         """The state's shapes and shardings."""
@@ -120,15 +126,29 @@ class Fit:
         return self._model(variables, self.start.head(weights["kernel"]))
 
     def whitened_again(self, variables: dict[str, Any], shrinkage: float) -> Model:
-        """The tuned backbone, under the head that would be its whitened start."""
-        features = self.problem.features_of(self.problem.reader.extractor, variables, self.rows)
-        start = Whitening(features, self.classes).start(
-            shrinkage, self.trainer.objective.group_sizes
-        )
-        return self._model(variables, mesh.from_first_host(start.head(start.kernel)))
+        """The tuned backbone, under a closed-form head like the whitened start."""
+        extractor, sizes = self._widened_extractor(), self.config.head.again_group_sizes
+        features = self.problem.features_of(extractor, variables, self.rows)
+        # One run of axes, cut into `sizes`, gives each learner axes of its own.
+        runs = (sum(sizes),) if sizes else self.trainer.objective.group_sizes
+        start = Whitening(features, self.classes).start(shrinkage, runs)
+        head = mesh.from_first_host(start.head(start.kernel))
+        return self._model(variables, head, extractor, sizes)
 
-    def _model(self, variables: dict[str, Any], head: dict[str, Any]) -> Model:
-        extractor, groups = self.problem.reader.extractor, self.trainer.objective.group_sizes
+    def _widened_extractor(self) -> Extractor:
+        trained = self.problem.reader.extractor
+        pooling = dict.fromkeys((*trained.pooling, *self.config.head.again_pooling))
+        return dataclasses.replace(trained, pooling=tuple(pooling))
+
+    def _model(
+        self,
+        variables: dict[str, Any],
+        head: dict[str, Any],
+        extractor: Extractor | None = None,
+        groups: tuple[int, ...] = (),
+    ) -> Model:
+        extractor = extractor or self.problem.reader.extractor
+        groups = groups or self.trainer.objective.group_sizes
         if self.config.model.turn_per_learner:
             extractor = dataclasses.replace(extractor, turns=len(groups))
             learners = np.split(head["kernel"], np.cumsum(groups)[:-1], axis=1)

@@ -42,8 +42,6 @@ def run(fit: Fit, journal: "Journal | None" = None, *, like: Fitted | None = Non
     problem = fit.problem
     fit.sampler.log_adaptation()
     validates = like is None and problem.splits.validation is not None
-    # A frozen backbone's head would only return to its start.
-    may_whiten = fit.config.head.whiten_again and not fit.config.model.frozen
     floor = problem.untrained_validation if validates and fit.config.train.fall_back else None
     last = fit.steps if like is None else like.step or 0
     progress = journal.restore(fit, floor) if journal else None
@@ -59,7 +57,7 @@ def run(fit: Fit, journal: "Journal | None" = None, *, like: Fitted | None = Non
         fitted = Fitted(
             fit.model(fit.weights(progress.state)), last, None, progress.shrinkage, last
         )
-        again = like.whitened_again if like else may_whiten
+        again = like.whitened_again if like else fit.may_whiten_again
         return _whitened_again(fit, fitted) if again else fitted
     if best.step is None:
         logger.warning(
@@ -70,7 +68,7 @@ def run(fit: Fit, journal: "Journal | None" = None, *, like: Fitted | None = Non
     fitted = Fitted(
         fit.model(best.weights), best.step, best.metrics, progress.shrinkage, best.schedule
     )
-    if not may_whiten:
+    if not fit.may_whiten_again:
         return fitted
     whitened = _whitened_again(fit, fitted)
     metrics = problem.validate(whitened.model, per_learner=True)

@@ -13,10 +13,14 @@ from tests import tiny
 AGAIN = {"head.whiten_again": True}
 
 
-def test_whitening_again_makes_the_tuned_features_white_within_classes(photos, tmp_path):
+@pytest.mark.parametrize(
+    "learners", [{"model.learners": 1}, {"model.learners": 2, "head.again_group_sizes": "1,5"}]
+)
+def test_whitening_again_makes_the_tuned_features_white_within_classes(photos, tmp_path, learners):
+    """Learners that shared an axis would put a 1 off the diagonal."""
     unshrunk = {"head.shrinkages": "1e-4", "model.pooling": "avg@0", "data.validation_share": 0}
-    one_learner = {"model.learners": 1, "model.width": 6}
-    assert tiny.train(photos, tmp_path, AGAIN | unshrunk | one_learner)["whitened_again"]
+    changes = AGAIN | unshrunk | learners | {"model.width": 6}
+    assert tiny.train(photos, tmp_path, changes)["whitened_again"]
     model, tested = bier_jax.load(tmp_path).model, np.load(tmp_path / "embeddings.npz")["labels"]
     folders = [folder for folder in sorted(photos.iterdir()) if folder.name not in tested]
     pixels = np.stack([Image.open(path) for folder in folders for path in folder.iterdir()])
@@ -24,6 +28,7 @@ def test_whitening_again_makes_the_tuned_features_white_within_classes(photos, t
     by_class = outputs.reshape(len(folders), -1, 6)
     within = np.cov((by_class - by_class.mean(1, keepdims=True)).reshape(-1, 6).T)
     np.testing.assert_allclose(within / within.diagonal().mean(), np.eye(6), atol=0.15)
+    assert model.group_sizes == ((6,), (1, 5))[learners["model.learners"] - 1]
 
 
 @pytest.mark.parametrize("gain", [-1, 1])
@@ -48,6 +53,36 @@ def test_a_run_killed_after_its_last_checkpoint_whitens_the_same_head(photos, tm
     (tmp_path / "results.json").unlink()
     shutil.rmtree(tmp_path / "model")
     assert tiny.train(photos, tmp_path, AGAIN) == first
+
+
+def test_extra_poolings_feed_the_last_head_and_leave_training_alone(photos, tmp_path):
+    unshrunk = {"head.shrinkages": "1e-4", "model.pooling": "avg@1", "data.validation_share": 0}
+    plain = AGAIN | unshrunk | {"model.learners": 1, "model.width": 6, "model.flip_average": True}
+    tiny.train(photos, tmp_path / "plain", plain)
+    tiny.train(photos, tmp_path / "extra", plain | {"head.again_pooling": "gem@0,avg@1"})
+    extra = bier_jax.load(tmp_path / "extra")
+    model = extra.model
+    np.testing.assert_equal(model.variables, bier_jax.load(tmp_path / "plain").model.variables)
+    assert model.extractor.pooling == ("avg@1", "gem@0")
+    assert np.abs(model.head["kernel"][model.extractor.widths(model.variables)[0] :]).max() > 0
+
+    gallery = extra.open_gallery(tmp_path / "extra/embeddings.npz")
+    np.testing.assert_allclose(extra.embed(list(gallery.paths)), gallery.vectors, atol=1e-3)
+    extra.export(tmp_path / "model.onnx")  # An export checks its own vectors.
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("head.again_pooling", "gem@9", "blocks 0 to 3"),
+        ("head.again_pooling", "gme@1", "gem"),
+        ("head.again_group_sizes", "4,8", "again_group_sizes must be model.learners"),
+    ],
+)
+def test_a_last_head_that_cannot_be_built_is_refused_at_once(photos, tmp_path, key, value, cause):
+    with pytest.raises(bier_jax.UserError, match=cause):
+        tiny.train(photos, tmp_path, AGAIN | {key: value})
+    assert not (tmp_path / "metrics.jsonl").exists()
 
 
 def test_each_learner_embeds_its_own_turn_of_the_image(photos, tmp_path):
