@@ -24,6 +24,7 @@ from benchmarks.sides import Worker, peer_settings, write_task
 from bier_jax import api, files, load_config, mesh
 from bier_jax.commands.compare import print_rows
 from bier_jax.config import validated
+from bier_jax.models import pooling
 from bier_jax.retrieval.model_file import digest
 from bier_jax.training.compare import differences, summarise
 from bier_jax.training.plan import run_length
@@ -52,7 +53,8 @@ def tune_peer(config, seeds, task, run_all):
     steps = steps if tuned else max(steps, 400)  # A random head needs longer than a whitened one.
     compiled = tuned and not mesh.on_cpu()
     start = peer_settings(config, steps=steps, score_test=False, compiled=compiled)
-    winner = best_trial(start, config.model.frozen, run_all)
+    stages = [pooling.parse(entry)[1] for entry in config.head.again_pooling]
+    winner = best_trial(start, config.model.frozen, run_all, stages)
     best = winner["settings"]
     final = {"score_test": True}
     if tuned and best["refit"]:  # Fine-tuning is slow, so the seeds share the winner's step.
@@ -123,6 +125,7 @@ def main():
             "head_learning_rate",
             "dropout",
             "steps",
+            "stages",
         )
     }
     rows.append({"name": "pytorch-metric-learning", **summarise(results, rows[0]), "tuned": tuned})

@@ -20,7 +20,7 @@ def _outwards(best, key, factors):
         factors = [tried[best[key]]] if best[key] in tried else []
 
 
-def _searches(best, frozen):
+def _searches(best, frozen, stages):
     """Lists of changes to try in turn. `best` holds the winners so far."""
     # Each loss gets two head rates, since a poor rate would decide between the losses.
     rates = (3e-4, 3e-3) if frozen else (best["learning_rate"], best["head_learning_rate"])
@@ -35,12 +35,16 @@ def _searches(best, frozen):
         yield from _outwards(best, "steps", (3,))
     else:  # Both sides fine-tune for the same number of steps.
         yield from _outwards(best, "learning_rate", (1 / 2, 2))
+        yield [{"stages": stages}] if stages else []
 
 
-def best_trial(settings, frozen, run_all):
-    """The trial with the best validation MAP@R. `run_all` maps a list of settings to trials."""
+def best_trial(settings, frozen, run_all, stages=()):
+    """The trial with the best validation MAP@R.
+
+    `run_all` maps a list of settings to trials. `stages` are the earlier ones that we pool.
+    """
     best, trials = dict(settings), []
-    for search in _searches(best, frozen):
+    for search in _searches(best, frozen, stages):
         trials += run_all([best | change for change in search])
         winner = max(trials, key=lambda trial: trial["validation"]["map@r"])
         best.update(winner["settings"])

@@ -72,6 +72,7 @@ def peer_settings(config, **changes):
         "seed": config.seed,
         "backbone": config.model.backbone,
         "pooling": config.model.pooling[0],
+        "stages": [],
         "flip_average": config.model.flip_average,
         "min_area": config.augment.min_area,
         "dropout": config.head.dropout,

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from bier_jax.models.backbones import register_backbone
     from bier_jax.retrieval.metrics import retrieval_metrics
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "UserError",
     "default_config",

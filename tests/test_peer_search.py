@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.peer_search import best_trial
 
-START = {"loss": "proxy_anchor", "loss_options": {}, "dropout": 0.0, "steps": 400}
+START = {"loss": "proxy_anchor", "loss_options": {}, "dropout": 0.0, "steps": 400, "stages": []}
 START |= {"learning_rate": 2e-4, "head_learning_rate": 1e-3}
 
 
@@ -14,7 +14,7 @@ def search(frozen, score):
     def run_all(runs):
         return [{"settings": run, "validation": {"map@r": score(run)}} for run in runs]
 
-    return best_trial(START, frozen, run_all)["settings"]
+    return best_trial(START, frozen, run_all, [3, 2])["settings"]
 
 
 def distance(settings, peak):
@@ -36,6 +36,11 @@ def test_the_search_follows_a_gain_past_its_first_values(frozen, peak):
 
 def test_fine_tuning_keeps_its_number_of_steps():
     assert search(False, lambda run: run["steps"])["steps"] == 400
+
+
+@pytest.mark.parametrize(("gain", "kept"), [(1, [3, 2]), (-1, [])])
+def test_the_peer_pools_our_earlier_stages_only_if_they_help_it(gain, kept):
+    assert search(False, lambda run: gain * len(run["stages"]))["stages"] == kept
 
 
 def test_a_loss_that_needs_a_lower_head_rate_can_win():

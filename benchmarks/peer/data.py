@@ -51,7 +51,7 @@ class Images:
         self.paths, self.settings = task["paths"], settings
 
     def network(self, rows):
-        return Network(self.settings["backbone"], pooling=self.settings["pooling"])
+        return Network(**{key: self.settings[key] for key in ("backbone", "pooling", "stages")})
 
     def batches(self, rows):
         area = (self.settings["min_area"], 1.0)
