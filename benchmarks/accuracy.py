@@ -34,6 +34,15 @@ ONE_LEARNER = {"model.learners": 1, "model.group_sizes": ()}
 UNTRAINED = {"train.steps": 1, "optimizer.head_learning_rate": 0.0}
 
 
+def earlier_stages(config):
+    """The stages that our last head pools besides the last, which the peer may pool too."""
+    in_use = config.head.whiten_again and not config.model.frozen
+    entries = [pooling.parse(entry) for entry in config.head.again_pooling if in_use]
+    if any(kind != "gem" or "resnet" not in config.model.backbone for kind, _ in entries):
+        raise SystemExit("The peer can match head.again_pooling only with GeM on a ResNet.")
+    return [stage for _, stage in entries]
+
+
 def run_peer(folder, idle_workers, task, settings):
     """One trial's result, from `folder` if it is there."""
     name = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
@@ -53,8 +62,7 @@ def tune_peer(config, seeds, task, run_all):
     steps = steps if tuned else max(steps, 400)  # A random head needs longer than a whitened one.
     compiled = tuned and not mesh.on_cpu()
     start = peer_settings(config, steps=steps, score_test=False, compiled=compiled)
-    stages = [pooling.parse(entry)[1] for entry in config.head.again_pooling]
-    winner = best_trial(start, config.model.frozen, run_all, stages)
+    winner = best_trial(start, config.model.frozen, run_all, earlier_stages(config))
     best = winner["settings"]
     final = {"score_test": True}
     if tuned and best["refit"]:  # Fine-tuning is slow, so the seeds share the winner's step.
@@ -109,6 +117,7 @@ def main():
     args, words = parser.parse_known_args()
     changes = dict(word.removeprefix("--config.").split("=", 1) for word in words)
     config = validated(load_config(args.config, changes))
+    earlier_stages(config)  # Refuses before any slow work.
     Path(args.workdir).mkdir(parents=True, exist_ok=True)
     task = write_task(config, Path(args.workdir, "task.npz").resolve())
     # On an accelerator each side works while the other compiles or starts its loaders.

@@ -14,7 +14,7 @@ CONSTANTS = {
 
 def _outwards(best, key, factors):
     """Scales a setting by each factor, then by the winning one for as long as that gains."""
-    while factors:
+    while factors and best[key]:
         tried = {best[key] * factor: factor for factor in factors}
         yield [{key: value} for value in tried]
         factors = [tried[best[key]]] if best[key] in tried else []
@@ -30,12 +30,14 @@ def _searches(best, frozen, stages):
     yield [{"loss_options": options} for options in constants]
     if frozen:
         yield [{"dropout": dropout} for dropout in (0.0, 0.1, 0.3, 0.6)]
+    elif stages:  # They change the scale of the head's inputs, so they get three rates.
+        rate = best["head_learning_rate"]
+        yield [{"stages": stages, "head_learning_rate": rate * factor} for factor in (1, 1 / 3, 3)]
     yield from _outwards(best, "head_learning_rate", (1 / 3, 3))
     if frozen:
         yield from _outwards(best, "steps", (3,))
     else:  # Both sides fine-tune for the same number of steps.
         yield from _outwards(best, "learning_rate", (1 / 2, 2))
-        yield [{"stages": stages}] if stages else []
 
 
 def best_trial(settings, frozen, run_all, stages=()):

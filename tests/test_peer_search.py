@@ -43,6 +43,14 @@ def test_the_peer_pools_our_earlier_stages_only_if_they_help_it(gain, kept):
     assert search(False, lambda run: gain * len(run["stages"]))["stages"] == kept
 
 
+def test_a_rate_of_zero_ends_its_search():
+    def run_all(runs):
+        return [{"settings": run, "validation": {"map@r": 0}} for run in runs]
+
+    found = best_trial(START | {"learning_rate": 0.0}, False, run_all)
+    assert found["settings"]["learning_rate"] == 0
+
+
 def test_a_loss_that_needs_a_lower_head_rate_can_win():
     def score(run):
         if run["loss"] == "supervised_contrastive":
