@@ -1,5 +1,8 @@
 """Tunes the peer on validation classes, one setting at a time."""
 
+from itertools import takewhile
+
+MOST_STEPS = 32_400  # Longer runs go on gaining, but by tenths of a point for each tripling.
 LOSSES = (
     *("multi_similarity", "mined_multi_similarity", "supervised_contrastive"),
     *("proxy_anchor", "normalized_softmax", "contrastive"),
@@ -35,7 +38,7 @@ def _searches(best, frozen, stages):
         yield [{"stages": stages, "head_learning_rate": rate * factor} for factor in (1, 1 / 3, 3)]
     yield from _outwards(best, "head_learning_rate", (1 / 3, 3))
     if frozen:
-        yield from _outwards(best, "steps", (3,))
+        yield from takewhile(lambda _: best["steps"] < MOST_STEPS, _outwards(best, "steps", (3,)))
     else:  # Both sides fine-tune for the same number of steps.
         yield from _outwards(best, "learning_rate", (1 / 2, 2))
 

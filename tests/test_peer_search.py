@@ -34,8 +34,9 @@ def test_the_search_follows_a_gain_past_its_first_values(frozen, peak):
     assert {key: found[key] for key in peak} == pytest.approx(peak)
 
 
-def test_fine_tuning_keeps_its_number_of_steps():
-    assert search(False, lambda run: run["steps"])["steps"] == 400
+@pytest.mark.parametrize(("frozen", "steps"), [(False, 400), (True, 32_400)])
+def test_only_a_frozen_backbones_run_grows_and_not_for_ever(frozen, steps):
+    assert search(frozen, lambda run: run["steps"])["steps"] == steps
 
 
 @pytest.mark.parametrize(("gain", "kept"), [(1, [3, 2]), (-1, [])])
