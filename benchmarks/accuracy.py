@@ -23,7 +23,7 @@ from benchmarks.peer_search import best_trial
 from benchmarks.sides import Worker, peer_settings, write_task
 from bier_jax import api, files, load_config, mesh
 from bier_jax.commands.compare import print_rows
-from bier_jax.config import validated
+from bier_jax.config import may_whiten_again, validated
 from bier_jax.models import pooling
 from bier_jax.retrieval.model_file import digest
 from bier_jax.training.compare import differences, summarise
@@ -36,8 +36,9 @@ UNTRAINED = {"train.steps": 1, "optimizer.head_learning_rate": 0.0}
 
 def earlier_stages(config):
     """The stages that our last head pools besides the last, which the peer may pool too."""
-    in_use = config.head.whiten_again and not config.model.frozen
-    entries = [pooling.parse(entry) for entry in config.head.again_pooling if in_use]
+    if not may_whiten_again(config):
+        return []
+    entries = [pooling.parse(entry) for entry in config.head.again_pooling]
     if any(kind != "gem" or "resnet" not in config.model.backbone for kind, _ in entries):
         raise SystemExit("The peer can match head.again_pooling only with GeM on a ResNet.")
     return [stage for _, stage in entries]

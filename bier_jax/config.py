@@ -212,7 +212,7 @@ def validated(config: ConfigDict) -> ConfigDict:
     if config.image.size > config.image.resize:
         raise UserError("image.size is cut out of image.resize, so it cannot be larger.")
     groups = {"model.group_sizes": model.group_sizes}
-    if config.head.whiten_again and not model.frozen:
+    if may_whiten_again(config):
         groups["head.again_group_sizes"] = config.head.again_group_sizes
     for key, sizes in groups.items():
         if sizes and (min(sizes) < 1 or (len(sizes), sum(sizes)) != (model.learners, model.width)):
@@ -236,6 +236,11 @@ def validated(config: ConfigDict) -> ConfigDict:
             "model.turn_per_learner."
         )
     return config
+
+
+def may_whiten_again(config: ConfigDict) -> bool:
+    """Never with a frozen backbone, whose head would only return to its start."""
+    return config.head.whiten_again and not config.model.frozen
 
 
 def data_source(data: Any) -> dict[str, Any]:

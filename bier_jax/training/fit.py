@@ -12,6 +12,7 @@ import scipy.linalg
 from ml_collections import ConfigDict
 
 from bier_jax import mesh
+from bier_jax.config import may_whiten_again
 from bier_jax.data.sampler import BalancedSampler
 from bier_jax.retrieval.model import Extractor, Model
 from bier_jax.training import plan
@@ -51,9 +52,7 @@ class Fit:
         self.compiled_check = problem.compiler.start(
             "check", version, lambda: all_finite.lower(self.state_like())
         )
-        # A frozen backbone's head would only return to its start.
-        self.may_whiten_again = config.head.whiten_again and not config.model.frozen
-        if self.may_whiten_again and config.head.again_pooling:
+        if may_whiten_again(config) and config.head.again_pooling:
             # This also refuses a block that the backbone lacks, before any training.
             reader = problem.reader_for(self._widened_extractor())
             problem.compiler.start("again", reader, lambda: reader.lower(problem.variables))

@@ -10,6 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from bier_jax import mesh
+from bier_jax.config import may_whiten_again
 from bier_jax.errors import Diverged
 from bier_jax.retrieval.model import Model
 from bier_jax.retrieval.scoring import Metrics
@@ -57,7 +58,7 @@ def run(fit: Fit, journal: "Journal | None" = None, *, like: Fitted | None = Non
         fitted = Fitted(
             fit.model(fit.weights(progress.state)), last, None, progress.shrinkage, last
         )
-        again = like.whitened_again if like else fit.may_whiten_again
+        again = like.whitened_again if like else may_whiten_again(fit.config)
         return _whitened_again(fit, fitted) if again else fitted
     if best.step is None:
         logger.warning(
@@ -68,7 +69,7 @@ def run(fit: Fit, journal: "Journal | None" = None, *, like: Fitted | None = Non
     fitted = Fitted(
         fit.model(best.weights), best.step, best.metrics, progress.shrinkage, best.schedule
     )
-    if not fit.may_whiten_again:
+    if not may_whiten_again(fit.config):
         return fitted
     whitened = _whitened_again(fit, fitted)
     metrics = problem.validate(whitened.model, per_learner=True)
