@@ -22,11 +22,11 @@ import numpy as np
 from benchmarks.peer_search import best_trial
 from benchmarks.sides import Worker, peer_settings, write_task
 from bier_jax import api, files, load_config, mesh
+from bier_jax.backbones import pooling
 from bier_jax.commands.compare import print_rows
 from bier_jax.config import may_whiten_again, validated
-from bier_jax.models import pooling
-from bier_jax.retrieval.model_file import digest
-from bier_jax.training.compare import differences, summarise
+from bier_jax.model.file import digest
+from bier_jax.runs.compare import differences, summarise
 from bier_jax.training.plan import run_length
 
 TRIALS_SHARING_A_GPU = 4

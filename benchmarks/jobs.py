@@ -15,8 +15,8 @@ def step_program(changes, devices=None):
     import jax
 
     from bier_jax import default_config, mesh
-    from bier_jax.models.backbones import initial_variables
-    from bier_jax.retrieval.model import Extractor
+    from bier_jax.backbones.backbone import initial_variables
+    from bier_jax.model.model import Extractor
     from bier_jax.training import plan
     from bier_jax.training.step import Constants
     from bier_jax.training.whitening import random_kernel
@@ -105,7 +105,7 @@ def score(file):
 def head(changes):
     """From cached features to a validated head."""
     from bier_jax import load_config, mesh
-    from bier_jax.training import run
+    from bier_jax.runs import run
     from bier_jax.training.compiler import Compiler
     from bier_jax.training.problem import Problem
 

@@ -7,10 +7,10 @@ from bier_jax.errors import UserError
 
 if TYPE_CHECKING:
     from bier_jax.api import load, train
+    from bier_jax.backbones.backbone import register_backbone
     from bier_jax.config import default_config, load_config
     from bier_jax.core.losses import register_loss
-    from bier_jax.models.backbones import register_backbone
-    from bier_jax.retrieval.metrics import retrieval_metrics
+    from bier_jax.metrics.retrieval import retrieval_metrics
 
 __version__ = "0.3.0"
 __all__ = [
@@ -29,9 +29,9 @@ _HOMES = {
     "default_config": "config",
     "load": "api",
     "load_config": "config",
-    "register_backbone": "models.backbones",
+    "register_backbone": "backbones.backbone",
     "register_loss": "core.losses",
-    "retrieval_metrics": "retrieval.metrics",
+    "retrieval_metrics": "metrics.retrieval",
     "train": "api",
 }
 

@@ -11,8 +11,8 @@ from bier_jax.files import PathLike
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
-    from bier_jax.retrieval.embedder import Embedder
-    from bier_jax.retrieval.embeddings_file import Embeddings
+    from bier_jax.embedder import Embedder
+    from bier_jax.metrics.embeddings import Embeddings
 
 
 def load(model: PathLike, *, learners: int | None = None, precision: str = "auto") -> "Embedder":
@@ -23,7 +23,7 @@ def load(model: PathLike, *, learners: int | None = None, precision: str = "auto
         learners: keeps only the first learners, for shorter vectors.
         precision: "float32", "bfloat16", or "auto": bfloat16 on an accelerator.
     """
-    from bier_jax.retrieval.embedder import Embedder
+    from bier_jax.embedder import Embedder
 
     return Embedder(model, learners=learners, precision=precision)
 
@@ -36,7 +36,7 @@ def train(config: "ConfigDict | PathLike", workdir: PathLike) -> dict[str, Any]:
     import jax
 
     from bier_jax.config import load_config, validated
-    from bier_jax.training import run, run_folder
+    from bier_jax.runs import run, run_folder
 
     settings = load_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
     folder = run_folder.resolve(workdir)
@@ -51,7 +51,7 @@ def compare(
 ) -> list[dict[str, Any]]:
     """Runs a comparison, and writes `comparison.json` and `comparison.png` in `workdir`."""
     from bier_jax.report.comparison import plot_comparison
-    from bier_jax.training import compare, run_folder
+    from bier_jax.runs import compare, run_folder
 
     folder = run_folder.resolve(workdir)
     rows = compare.compare(config, variants, folder, **options)
@@ -77,7 +77,7 @@ def report(run: PathLike) -> str:
 def embed(embedder: "Embedder", paths: Sequence[str], out: PathLike) -> dict[str, Any]:
     """Writes the vectors of files, folders or manifests to `out`, and returns a summary."""
     from bier_jax.data.sources import list_images
-    from bier_jax.retrieval.embeddings_file import save_embeddings
+    from bier_jax.metrics.embeddings import save_embeddings
 
     files.check_output(out, ".npz")
     found, broken = embedder.embed_records(list_images(paths))
@@ -90,7 +90,7 @@ def search(
 ) -> list[dict[str, Any]]:
     """The `k` nearest gallery images of each image, as `{"query": ..., "matches": [...]}`."""
     from bier_jax.data.sources import list_images
-    from bier_jax.retrieval.embedder import matches
+    from bier_jax.embedder import matches
 
     stored = embedder.open_gallery(gallery)
     queries, _ = embedder.embed_records(list_images(images))
@@ -109,8 +109,8 @@ def evaluate_embeddings(
     embeddings: PathLike, gallery: PathLike | None, *, learners: int | None, **options: Any
 ) -> dict[str, Any]:
     """Scores stored vectors; `options` are those of `retrieval_metrics`."""
-    from bier_jax.retrieval.embeddings_file import load_embeddings
-    from bier_jax.retrieval.scoring import first_learners, score
+    from bier_jax.metrics.embeddings import load_embeddings
+    from bier_jax.metrics.scoring import first_learners, score
 
     def read(path: PathLike) -> "Embeddings":
         return first_learners(load_embeddings(path), learners)
@@ -122,7 +122,7 @@ def evaluate_model(
     embedder: "Embedder", model: PathLike, data: str | None, **options: Any
 ) -> dict[str, Any]:
     """Scores a model on every class of `data`, or else on its own run's test set."""
-    from bier_jax.retrieval import evaluation
+    from bier_jax.runs import evaluation
 
     if data:
         return evaluation.on_data(embedder, data, **options)

@@ -15,10 +15,10 @@ from flax.traverse_util import flatten_dict
 from PIL import Image
 
 import bier_jax
+from bier_jax.backbones import backbone as backbones
+from bier_jax.backbones.vit import VisionTransformer
 from bier_jax.config import flatten
 from bier_jax.main import execute, parse
-from bier_jax.models import backbones
-from bier_jax.models.vit import VisionTransformer
 from tests import tiny
 
 PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import bier_jax
-from bier_jax.models import backbones
-from bier_jax.models.small import SmallNet
-from bier_jax.retrieval.embeddings_file import load_embeddings
+from bier_jax.backbones import backbone as backbones
+from bier_jax.backbones.small import SmallNet
+from bier_jax.metrics.embeddings import load_embeddings
 from tests import tiny
 
 SPEC = backbones.BackboneSpec(functools.partial(SmallNet, stages=((4,), (4,), (4,))))

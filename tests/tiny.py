@@ -59,7 +59,7 @@ def config(photos, changes=()):
 def train(photos, folder, changes=()):
     """The results of a run, without the time that its report takes."""
     from bier_jax.config import validated
-    from bier_jax.training import run, run_folder
+    from bier_jax.runs import run, run_folder
 
     return run.train(validated(config(photos, changes)), run_folder.resolve(folder))[0]
 

@@ -37,7 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from bier_jax import api
-    from bier_jax.training.variants import read_variants
+    from bier_jax.runs.variants import read_variants
 
     base = options.config_of(args)
     variants, tuning = read_variants(args.config, args.variant, args.grid, args.tune)

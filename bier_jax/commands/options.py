@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bier_jax.retrieval.embedder import Embedder
+    from bier_jax.embedder import Embedder
 
 
 def add_config(parser: ArgumentParser) -> None:

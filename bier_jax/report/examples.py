@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from bier_jax.retrieval.inputs import normalised
-from bier_jax.retrieval.metrics import score_queries
-from bier_jax.retrieval.neighbours import nearest
-from bier_jax.retrieval.task import Task
+from bier_jax.metrics.inputs import normalised
+from bier_jax.metrics.neighbours import nearest
+from bier_jax.metrics.retrieval import score_queries
+from bier_jax.metrics.task import Task
 
 NEIGHBOURS = 6
 _EXAMPLES = 8

@@ -12,12 +12,12 @@ from etils import epath
 
 from bier_jax.errors import UserError
 from bier_jax.files import PathLike
+from bier_jax.metrics.task import make_task
 from bier_jax.report import plots
 from bier_jax.report.examples import NEIGHBOURS, Example, choose_examples, sample_pair_scores
 from bier_jax.report.run import Run, read_run
 from bier_jax.report.templates import write_page
 from bier_jax.report.thumbnails import row_thumbnails, run_records
-from bier_jax.retrieval.task import make_task
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from bier_jax.metrics.diagnostics import correlation_matrix
 from bier_jax.report.run import Run, recalls
 from bier_jax.report.style import BLUE, GREEN, GREY, INK, MUTED, ORANGE, plot_style
 from bier_jax.report.templates import data_uri
-from bier_jax.retrieval.diagnostics import correlation_matrix
 
 _MAX_CURVE_POINTS = 300
 _MAX_CORRELATED_VALUES = 5_000_000

@@ -9,7 +9,7 @@ from etils import epath
 
 from bier_jax.errors import UserError
 from bier_jax.files import PathLike
-from bier_jax.retrieval.embeddings_file import Embeddings, load_embeddings
+from bier_jax.metrics.embeddings import Embeddings, load_embeddings
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from bier_jax import files, mesh
-from bier_jax.retrieval.model import Extractor
+from bier_jax.model.model import Extractor
 from bier_jax.training.images import Images
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from bier_jax import mesh
 from bier_jax.config import may_whiten_again
 from bier_jax.data.sampler import BalancedSampler
-from bier_jax.retrieval.model import Extractor, Model
+from bier_jax.model.model import Extractor, Model
 from bier_jax.training import plan
 from bier_jax.training.decorrelate import decorrelate
 from bier_jax.training.problem import Problem

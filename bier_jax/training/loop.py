@@ -12,14 +12,14 @@ from tqdm import tqdm
 from bier_jax import mesh
 from bier_jax.config import may_whiten_again
 from bier_jax.errors import Diverged
-from bier_jax.retrieval.model import Model
-from bier_jax.retrieval.scoring import Metrics
+from bier_jax.metrics.scoring import Metrics
+from bier_jax.model.model import Model
 from bier_jax.training.fit import Fit
 from bier_jax.training.selection import Progress, Selection
 from bier_jax.training.stopping import deferred_signals
 
 if TYPE_CHECKING:  # Orbax is slow to import, and a fit without a journal does not need it.
-    from bier_jax.training.journal import Journal
+    from bier_jax.runs.journal import Journal
 
 logger = logging.getLogger(__name__)
 

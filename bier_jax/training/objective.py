@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bier_jax import core
-from bier_jax.retrieval.model import HIGHEST
+from bier_jax.model.model import HIGHEST
 
 
 def diversity_loss(

@@ -8,11 +8,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bier_jax import core, mesh
+from bier_jax.backbones.backbone import build_backbone
 from bier_jax.core.boosting import RULES
 from bier_jax.core.losses import LOSSES
 from bier_jax.data.augment import Augmentation
 from bier_jax.errors import UserError, look_up
-from bier_jax.models.backbones import build_backbone
 from bier_jax.training.objective import Objective
 from bier_jax.training.optimizer import OPTIMIZERS, SCHEDULES, Rates
 from bier_jax.training.step import Trainer

@@ -12,15 +12,15 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from bier_jax import mesh
+from bier_jax.backbones import backbone as backbones
 from bier_jax.config import data_source, flatten, validation_split
 from bier_jax.data.records import Dataset
 from bier_jax.data.sources import read_dataset
 from bier_jax.data.splits import Splits, make_splits
-from bier_jax.models import backbones
-from bier_jax.retrieval import scoring
-from bier_jax.retrieval.embeddings_file import Embeddings
-from bier_jax.retrieval.model import Extractor, Model
-from bier_jax.retrieval.model_file import digest
+from bier_jax.metrics import scoring
+from bier_jax.metrics.embeddings import Embeddings
+from bier_jax.model.file import digest
+from bier_jax.model.model import Extractor, Model
 from bier_jax.training.compiler import Compiler
 from bier_jax.training.features import FeatureReader
 from bier_jax.training.images import Images

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from bier_jax.retrieval.scoring import Metrics
+from bier_jax.metrics.scoring import Metrics
 from bier_jax.training.step import State
 
 

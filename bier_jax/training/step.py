@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from bier_jax.backbones.backbone import Backbone, trainable
 from bier_jax.data.augment import Augmentation, augment
 from bier_jax.mesh import Devices, compiler_options
-from bier_jax.models.backbones import Backbone, trainable
-from bier_jax.retrieval.model import HIGHEST
+from bier_jax.model.model import HIGHEST
 from bier_jax.training.objective import Objective
 from bier_jax.training.optimizer import Rates, make_optimizer
 

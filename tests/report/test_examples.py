@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from bier_jax.metrics.task import make_task
 from bier_jax.report import examples
 from bier_jax.report.examples import choose_examples, sample_pair_scores
-from bier_jax.retrieval.task import make_task
 
 LABELS = np.arange(60) % 12
 

@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 from bier_jax.errors import UserError
+from bier_jax.metrics.diagnostics import correlations, learner_metrics
+from bier_jax.metrics.embeddings import Embeddings, save_embeddings
+from bier_jax.metrics.retrieval import retrieval_metrics
 from bier_jax.report.page import write_report
 from bier_jax.report.search_page import write_search_page
-from bier_jax.retrieval.diagnostics import correlations, learner_metrics
-from bier_jax.retrieval.embeddings_file import Embeddings, save_embeddings
-from bier_jax.retrieval.metrics import retrieval_metrics
 
 MARKUP = "<b onclick=\"x\">$\\frac$ & 'é'"
 COLOURS = {MARKUP: (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}

@@ -1,0 +1,1 @@
+"""Layers in the form that each platform runs fastest."""

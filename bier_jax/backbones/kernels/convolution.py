@@ -1,0 +1,85 @@
+"""Two-dimensional convolution, in the form that each platform runs fastest."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from bier_jax.backbones.kernels.target import target_platform
+from bier_jax.backbones.kernels.winograd import TILE, winograd_convolve
+
+
+def convolve(x: Array, kernel: Array, stride: int) -> Array:
+    """Convolves NHWC `x` with a square HWIO `kernel`, padding each side by half of it."""
+    platform, size = target_platform(x), len(kernel)
+    if platform == "cpu" and (size == 1 or (size == 3 and x.dtype == jnp.bfloat16)):
+        return as_matrix_product(x, kernel, stride)
+    if platform == "cpu" and (size, stride) == (3, 1) and _winograd_pays(x):
+        return winograd_convolve(x, kernel)
+    if platform == "cpu":
+        return direct_with_matrix_gradients(x, kernel, stride)
+    if platform == "gpu" and is_stem(kernel, stride):
+        return over_pixel_blocks(x, kernel)
+    return direct(x, kernel, stride)
+
+
+def _winograd_pays(x: Array) -> bool:
+    """Its transforms must be shared by enough channels and tiles, and they need float32."""
+    batch, height, width, channels = x.shape
+    return x.dtype == jnp.float32 and channels >= 32 and batch * height * width >= 8 * TILE**2
+
+
+def is_stem(kernel: Array, stride: int) -> bool:
+    return stride == 2 and kernel.shape[:3] == (7, 7, 3)
+
+
+def direct(x: Array, kernel: Array, stride: int, padding: Sequence[int] | None = None) -> Array:
+    """XLA's own convolution. `padding` is (before, after)."""
+    before, after = padding or (len(kernel) // 2,) * 2
+    layouts = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(
+        x, kernel, (stride, stride), [(before, after)] * 2, dimension_numbers=layouts
+    )
+
+
+@partial(jax.jit, static_argnums=2)
+def as_matrix_product(x: Array, kernel: Array, stride: int) -> Array:
+    """Copies each window into a row, one axis at a time, and multiplies by the kernel."""
+    size = len(kernel)
+    x = jnp.pad(x, ((0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)))
+    for axis in (2, 1):
+        span = x.shape[axis] - size + 1
+        taps = [lax.slice_in_dim(x, tap, tap + span, stride, axis) for tap in range(size)]
+        x = jnp.concatenate(taps, axis=-1)
+    y = x.reshape(-1, x.shape[-1]) @ kernel.reshape(x.shape[-1], -1)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def direct_with_matrix_gradients(x: Array, kernel: Array, stride: int) -> Array:
+    """XLA's CPU convolution is fast, but its gradients are not, least of all inside a loop."""
+    return direct(x, kernel, stride)
+
+
+direct_with_matrix_gradients.defvjp(
+    lambda x, kernel, stride: (direct(x, kernel, stride), (x, kernel)),
+    lambda stride, inputs, dy: jax.vjp(partial(as_matrix_product, stride=stride), *inputs)[1](dy),
+)
+
+
+def over_pixel_blocks(x: Array, kernel: Array) -> Array:
+    """The 7x7 stem of stride 2 as a 4x4 convolution of stride 1 over blocks of 2x2 pixels.
+
+    Tensor cores need channels in multiples of 8, and a block padded to 4 colours has 16.
+    """
+
+    def to_blocks(a: Array) -> Array:
+        count, height, width, _ = a.shape
+        a = a.reshape(count, height // 2, 2, width // 2, 8).swapaxes(2, 3)
+        return a.reshape(count, height // 2, width // 2, 16)
+
+    x = jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, x.shape[2] % 2), (0, 1)))
+    filters = jnp.pad(jnp.moveaxis(kernel, 3, 0), ((0, 0), (1, 0), (1, 0), (0, 1)))
+    return direct(to_blocks(x), jnp.moveaxis(to_blocks(filters), 0, 3), 1, padding=(2, 1))

@@ -1,0 +1,73 @@
+"""ResNet (He et al., 2016), with the stride in the 3x3 convolution as in torchvision and timm."""
+
+import flax.linen as nn
+from jax import Array
+from jax.typing import DTypeLike
+
+from bier_jax.backbones.layers import ConvNorm, max_pool
+from bier_jax.backbones.trunk import Trunk
+
+
+class Stem(nn.Module):
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: Array, update_statistics: bool) -> Array:
+        x = ConvNorm(64, 7, 2, self.dtype, name="conv1")(x, update_statistics)
+        # ReLU commutes with the maximum, and has a quarter of the work after it.
+        return nn.relu(max_pool(x, 3, 2, 1))
+
+
+class ResidualUnit(nn.Module):
+    width: int
+    stride: int
+    bottleneck: bool
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: Array, update_statistics: bool) -> Array:
+        if self.bottleneck:
+            branch = [(self.width, 1, 1), (self.width, 3, self.stride), (4 * self.width, 1, 1)]
+        else:
+            branch = [(self.width, 3, self.stride), (self.width, 3, 1)]
+        y = x
+        for number, (features, size, stride) in enumerate(branch, 1):
+            conv = ConvNorm(features, size, stride, self.dtype, name=f"conv{number}")
+            y = conv(y if number == 1 else nn.relu(y), update_statistics)
+        if self.stride > 1 or x.shape[-1] != y.shape[-1]:
+            shortcut = ConvNorm(y.shape[-1], 1, self.stride, self.dtype, name="shortcut")
+            x = shortcut(x, update_statistics)
+        return nn.relu(x + y)
+
+
+class Stage(nn.Module):
+    depth: int
+    width: int
+    stride: int
+    bottleneck: bool
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: Array, update_statistics: bool) -> Array:
+        for index in range(self.depth):
+            stride = 1 if index else self.stride
+            unit = ResidualUnit(
+                self.width, stride, self.bottleneck, self.dtype, name=f"unit{index}"
+            )
+            x = unit(x, update_statistics)
+        return x
+
+
+class ResNet(Trunk):
+    """Block 0 is the stem, and blocks 1 to 4 are the stages."""
+
+    depths: tuple[int, ...] = (2, 2, 2, 2)
+    bottleneck: bool = False
+
+    @nn.compact
+    def __call__(self, x: Array, update_statistics: bool) -> list[Array]:
+        blocks = [self.block(0, Stem)]
+        for index, depth in enumerate(self.depths):
+            width, stride = 64 * 2**index, 2 if index else 1
+            blocks.append(self.block(index + 1, Stage, depth, width, stride, self.bottleneck))
+        return self.chain(blocks, x, update_statistics)

@@ -1,0 +1,123 @@
+"""Exact retrieval metrics by cosine similarity, in memory linear in the number of vectors."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bier_jax.errors import UserError
+from bier_jax.metrics.ranks import rank_matches
+from bier_jax.metrics.task import Task, make_task
+
+_MAX_CLASSES_FOR_KMEANS_PLUS_PLUS = 1000
+
+
+class QueryScores(NamedTuple):
+    """One value for each query."""
+
+    first_rank: np.ndarray
+    average_precision_at_r: np.ndarray
+    r_precision: np.ndarray
+    average_precision: np.ndarray
+
+
+def retrieval_metrics(
+    embeddings: ArrayLike,
+    labels: ArrayLike | None,
+    *,
+    gallery: ArrayLike | None = None,
+    gallery_labels: ArrayLike | None = None,
+    ks: Sequence[int] = (1, 2, 4, 8, 16, 32),
+    nmi: bool = False,
+    share: tuple[int, int] = (0, 1),
+    gather: Callable[[np.ndarray], ArrayLike] | None = None,
+) -> dict[str, float | int]:
+    """Scores how well each vector finds the others of its class.
+
+    Ranking is by cosine similarity in float32. A match ranks behind every vector of another class
+    that it ties with, so a collapsed model scores badly. A zero vector has similarity 0 to all.
+
+    >>> retrieval_metrics([[1, 0], [1, 0.1], [0, 1]], ["cat", "cat", "dog"])["recall@1"]
+    1.0
+
+    Args:
+        embeddings: (N, D) queries.
+        labels: N integers or strings.
+        gallery: (G, D) vectors to search. Without them, each query searches all other queries.
+        gallery_labels: G integers or strings.
+        ks: The K of each Recall@K.
+        nmi: Whether to add the normalised mutual information between the labels and a k-means
+            clustering of the queries. Needs scikit-learn.
+        share: `(host, hosts)`. Every host passes the same input and scores a part of the queries.
+        gather: Stacks one int32 array from every host on a new leading axis.
+
+    Returns:
+        As fractions: `recall@K`, the share of queries with a match among the first K; `map@r` and
+        `r_precision`, over the first R results for a query with R matches; `map`, over the whole
+        ranking. As counts: `queries`, those scored, and `queries_without_match`, those left out
+        because there is nothing of their class to find. The latter are still searched.
+    """
+    if not all(isinstance(k, int | np.integer) and k >= 1 for k in ks):
+        raise UserError(f"Each K of Recall@K must be a whole number from 1 up, not {list(ks)}.")
+    host, hosts = share
+    if not 0 <= host < hosts or (hosts > 1 and gather is None):
+        raise UserError(f"share={share} needs 0 <= host < hosts, and `gather` for several hosts.")
+    task = make_task(embeddings, labels, gallery, gallery_labels)
+    clustering = {"nmi": _normalised_mutual_information(task)} if nmi else {}
+
+    queries = np.flatnonzero(task.matches)
+    scores = score_queries(task, np.array_split(queries, hosts)[host])
+    values = {f"recall@{k}": scores.first_rank <= k for k in ks} | {
+        "map@r": scores.average_precision_at_r,
+        "r_precision": scores.r_precision,
+        "map": scores.average_precision,
+    }
+    totals = np.array([value.sum() for value in values.values()], np.float64)
+    if gather is not None:
+        # Collectives carry 32 bits, so each float64 travels as two integers.
+        totals = np.ascontiguousarray(gather(totals.view(np.int32))).view(np.float64).sum(axis=0)
+    return {
+        **dict(zip(values, (totals / len(queries)).tolist(), strict=True)),
+        **clustering,
+        "queries": len(queries),
+        "queries_without_match": len(task.queries) - len(queries),
+    }
+
+
+def score_queries(task: Task, queries: np.ndarray) -> QueryScores:
+    """The scores of `queries`: ascending rows of `task.queries` that have a match."""
+    table = np.zeros((len(QueryScores._fields), len(task.queries)))
+
+    def record(block: np.ndarray, ranks: np.ndarray) -> None:
+        matches = task.matches[block]
+        found = np.arange(1, ranks.shape[1] + 1)
+        is_match = found <= matches[:, None]
+        within_r = is_match & (ranks <= matches[:, None])
+        precision = found / ranks
+        table[:, block] = QueryScores(
+            first_rank=ranks[:, 0],
+            average_precision_at_r=np.einsum("qr,qr->q", precision, within_r) / matches,
+            r_precision=np.count_nonzero(within_r, axis=1) / matches,
+            average_precision=np.einsum("qr,qr->q", precision, is_match) / matches,
+        )
+
+    if len(queries):
+        rank_matches(task, queries, record)
+    return QueryScores(*table[:, queries])
+
+
+def _normalised_mutual_information(task: Task) -> float:
+    try:
+        from sklearn import cluster, exceptions, metrics
+    except ImportError as error:
+        raise UserError("NMI needs scikit-learn: pip install 'bier_jax[nmi]'") from error
+    classes = len(np.unique(task.query_classes))
+    # k-means++ passes over all vectors once for each centre.
+    init = "k-means++" if classes <= _MAX_CLASSES_FOR_KMEANS_PLUS_PLUS else "random"
+    kmeans = cluster.KMeans(classes, init=init, n_init=1, random_state=0)
+    # A collapsed model has fewer distinct vectors than classes; its score says so.
+    with warnings.catch_warnings(action="ignore", category=exceptions.ConvergenceWarning):
+        clusters = kmeans.fit_predict(task.queries)
+    return float(metrics.normalized_mutual_info_score(task.query_classes, clusters))

@@ -1,0 +1,1 @@
+"""The pipeline, comparisons, and the run folder."""

@@ -1,0 +1,144 @@
+"""Fair comparisons: the same tuning budget, the same seeds, and the test classes scored once."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.stats
+from etils import epath
+from ml_collections import ConfigDict
+
+from bier_jax import __version__, files, mesh
+from bier_jax.config import validated, with_changes
+from bier_jax.errors import Diverged, UserError
+from bier_jax.metrics.scoring import Metrics
+from bier_jax.runs import run, run_folder
+from bier_jax.runs.variants import Changes, combinations
+from bier_jax.training import plan
+from bier_jax.training.problem import Problem
+
+logger = logging.getLogger(__name__)
+
+_COMPARED = ("recall@1", "map@r")
+
+
+class _Trials:
+    """Runs configs, and keeps each result in a file so that a comparison resumes."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder, self._devices = folder / "trials", mesh.Devices.first()
+        self._problem: Problem | None = None
+
+    def check(self, config: ConfigDict) -> None:
+        plan.make_trainer(validated(config), self._devices)
+        if config.train.refit == "all":
+            raise UserError("A comparison cannot fit on the test classes: unset train.refit=all.")
+
+    def result(self, config: ConfigDict, part: str) -> Metrics:
+        """The metrics on `part`, which is "validation" or "test"."""
+        problem = self._problem = Problem.open(config, self._devices, self._problem)
+        settings = {key: value for key, value in config.to_dict().items() if key != "cpu_advice"}
+        identity = json.dumps(
+            [settings, problem.content_id, problem.weights_id, __version__],
+            sort_keys=True,
+        )
+        path = self._folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:20]}.json"
+        stored = files.read_json(path) if path.exists() else {"config": settings}
+        if part not in stored:
+            if part == "validation" and problem.splits.validation is None:
+                raise UserError("Tuning needs validation classes: raise data.validation_share.")
+            chosen = run.select(config, problem)
+            if chosen.validation:
+                stored["validation"] = chosen.validation | {"best_step": chosen.step}
+            if part == "test":
+                model = run.refit(config, problem, chosen).model
+                stored["test"] = problem.test(model, per_learner=True)[0]
+            files.write_json(path, stored)
+        return stored[part]
+
+
+def compare(
+    base: ConfigDict,
+    variants: Mapping[str, Changes],
+    folder: epath.Path,
+    *,
+    tuning: Mapping[str, Sequence[Any]],
+    seeds: int,
+    folds: int,
+    score_test: bool,
+) -> list[dict[str, Any]]:
+    """One row for each variant. Differences are from the first, paired by seed."""
+    if min(seeds, folds) < 1:
+        raise UserError("A comparison needs at least one seed and one fold.")
+    mesh.prepare_process()
+    trials, points = _Trials(folder), combinations(tuning)
+    # A variant's own settings come last, so that it can pin a key that the others tune.
+    candidates = {
+        name: [with_changes(base, point | changes) for point in points]
+        for name, changes in variants.items()
+    }
+    for configs in candidates.values():
+        for config in configs:
+            trials.check(config)
+    rows: list[dict[str, Any]] = []
+    with run_folder.exclusive(folder):
+        for name, configs in candidates.items():
+            logger.info("Variant %d of %d: %s", len(rows) + 1, len(candidates), name)
+            scores = [_tuning_score(trials, c, folds) for c in configs] if len(configs) > 1 else [0]
+            best = int(np.argmax(scores))
+            results = [
+                trials.result(
+                    with_changes(configs[best], {"seed": base.seed + seed}),
+                    "test" if score_test else "validation",
+                )
+                for seed in range(seeds)
+            ]
+            tuned = {key: value for key, value in points[best].items() if key not in variants[name]}
+            row = summarise(results, rows[0] if rows else None)
+            tried = [point | {"map@r": score} for point, score in zip(points, scores, strict=True)]
+            rows.append({"name": name, **row, "tuned": tuned, "tuning": tried if tuning else []})
+        files.write_json(folder / "comparison.json", rows)
+    return rows
+
+
+def _tuning_score(trials: _Trials, config: ConfigDict, folds: int) -> float:
+    draws = (config.data.split_seed + fold for fold in range(folds))
+    try:
+        results = [
+            trials.result(with_changes(config, {"data.split_seed": draw}), "validation")
+            for draw in draws
+        ]
+    except Diverged as error:
+        logger.warning("A tuning trial is scored 0. %s", error)
+        return 0.0
+    return float(np.mean([result["map@r"] for result in results]))
+
+
+def estimate(values: Sequence[float]) -> dict[str, Any]:
+    """The mean, and the half-width of its 95% interval by Student's t."""
+    interval = None
+    if len(values) > 1:
+        interval = float(scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values))
+    return {"mean": float(np.mean(values)), "interval": interval, "values": list(values)}
+
+
+def differences(row: dict[str, Any], reference: dict[str, Any]) -> dict[str, Any]:
+    """`row` less `reference`, paired by seed."""
+    return {
+        key: estimate(np.subtract(row[key]["values"], reference[key]["values"]).tolist())
+        for key in _COMPARED
+    }
+
+
+def summarise(results: Sequence[Metrics], reference: dict[str, Any] | None) -> dict[str, Any]:
+    """One variant's row from its seeds' results, with their differences from a `reference` row."""
+    row: dict[str, Any] = {key: estimate([result[key] for result in results]) for key in _COMPARED}
+    row["difference"] = differences(row, reference) if reference else {}
+    # A seed that fell back to the backbone's own features has no learners.
+    ensembles = [result for result in results if result.get("learner_correlation") is not None]
+    for key, without in (("learner_recall@1", []), ("learner_correlation", None)):
+        row[key] = np.mean([e[key] for e in ensembles], axis=0).tolist() if ensembles else without
+    return row

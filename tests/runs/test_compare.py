@@ -1,0 +1,41 @@
+import json
+
+import numpy as np
+import pytest
+
+from bier_jax.main import execute
+from bier_jax.runs import compare, run
+from bier_jax.training.problem import Problem
+from tests import tiny
+
+
+def test_an_interval_is_students():
+    # The deviation is 1, and t at 97.5% with 2 degrees of freedom is 4.303.
+    assert compare.estimate([1, 2, 3])["interval"] == pytest.approx(4.303 / 3**0.5, rel=1e-3)
+    assert compare.estimate([1])["interval"] is None
+
+
+def test_variants_are_tuned_on_validation_scored_once_and_resumed(
+    photos, tmp_path, monkeypatch, capsys
+):
+    tested, test = [], Problem.test
+    monkeypatch.setattr(Problem, "test", lambda *a, **k: tested.append(1) or test(*a, **k))
+    command = [
+        *("compare", *tiny.flags(photos, tmp_path, {"model.frozen": True}), "--seeds=2"),
+        *("--variant=one model.learners=1", "--variant=three model.learners=3"),
+        "--tune=optimizer.head_learning_rate=0,0.03",
+    ]
+    assert execute([*command, "--json"]) == 0
+    one, three = json.loads(capsys.readouterr().out)
+    assert len(tested) == 4
+    for row in (one, three):
+        best = max(row["tuning"], key=lambda trial: trial["map@r"])
+        assert best | row["tuned"] == best
+    paired = np.subtract(three["map@r"]["values"], one["map@r"]["values"])
+    assert three["difference"]["map@r"]["values"] == pytest.approx(paired)
+    assert (len(three["learner_recall@1"]), one["learner_correlation"]) == (3, None)
+
+    monkeypatch.delattr(run, "select")
+    assert execute(command) == 0
+    assert f"{100 * three['map@r']['mean']:.2f} ±" in capsys.readouterr().out
+    assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
