@@ -95,13 +95,8 @@ def _write(dataset: Dataset, name: str, folder: Path) -> None:
             progress.update(len(part))
     writer.close_all()
 
-    index: dict[str, Any] = {
-        "paths": records.paths,
-        "labels": records.labels,
-        "roles": records.roles,
-    }
-    if records.boxes is not None:
-        index["boxes"] = records.boxes
+    columns = ("paths", "labels", "roles", "boxes", "groups")
+    index = {name: column for name in columns if (column := getattr(records, name)) is not None}
     np.savez_compressed(folder / INDEX_FILE, **index)
     saved = {"format_version": FORMAT_VERSION, "source_fingerprint": fingerprint}
     files.write_json(folder / NOTES_FILE, saved | {"ks": dataset.ks, "notes": dataset.notes})

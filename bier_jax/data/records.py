@@ -51,6 +51,8 @@ class Records:
     roles: np.ndarray  # uint8 `Role` flags
     archive: Archive | None = None  # None if `paths` are files
     rows: np.ndarray | None = None  # positions in `archive`; None if they are 0, 1, 2...
+    # Near copies, such as one clip's frames, share a name; "" for none. None if no image has one.
+    groups: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -62,12 +64,13 @@ class Records:
             chosen = chosen.astype(int)
         rows = np.arange(len(self)) if self.rows is None else self.rows
         return Records(
-            self.paths[chosen],
-            self.labels[chosen],
-            None if self.boxes is None else self.boxes[chosen],
-            self.roles[chosen],
-            self.archive,
-            rows[chosen],
+            paths=self.paths[chosen],
+            labels=self.labels[chosen],
+            boxes=None if self.boxes is None else self.boxes[chosen],
+            roles=self.roles[chosen],
+            archive=self.archive,
+            rows=rows[chosen],
+            groups=None if self.groups is None else _named_groups(self.groups[chosen]),
         )
 
     def read(self, index: int) -> bytes:
@@ -89,10 +92,11 @@ class Records:
         return (self.roles & int(role)) != 0
 
     def annotation_digest(self) -> bytes:
-        """A digest of the labels, boxes and roles."""
+        """A digest of the labels, boxes, roles and groups."""
         digest = hashlib.sha256(_joined(self.labels))
         digest.update(self.roles.tobytes())
         digest.update(b"" if self.boxes is None else self.boxes.tobytes())
+        digest.update(b"" if self.groups is None else _joined(self.groups))
         return digest.digest()
 
     def fingerprint(self) -> str:
@@ -124,6 +128,7 @@ def make_records(
     *,
     boxes: ArrayLike | None = None,
     roles: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
     archive: Archive | None = None,
 ) -> Records:
     count = len(paths)
@@ -133,6 +138,7 @@ def make_records(
         boxes=None if boxes is None else np.asarray(boxes, np.float32).reshape(count, 4),
         roles=np.zeros(count, np.uint8) if roles is None else np.asarray(roles, np.uint8),
         archive=archive,
+        groups=None if groups is None else _named_groups(np.asarray(groups, dtype=str)),
     )
 
 
@@ -143,6 +149,10 @@ def file_stamp(path: str | os.PathLike[str]) -> str:
     except OSError:
         return "absent"
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def _named_groups(groups: np.ndarray) -> np.ndarray | None:
+    return groups if (groups != "").any() else None
 
 
 def _joined(texts: np.ndarray) -> bytes:

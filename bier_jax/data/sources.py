@@ -124,6 +124,9 @@ def list_images(paths: Sequence[str]) -> Records:
         np.concatenate([part.labels for part in parts]),
         boxes=None if np.isnan(boxes).all() else boxes,
         roles=np.concatenate([part.roles for part in parts]),
+        groups=np.concatenate(
+            [np.full(len(part), "") if part.groups is None else part.groups for part in parts]
+        ),
     )
     first: dict[object, int] = {}
     for index, path in enumerate(records.paths.tolist()):

@@ -106,6 +106,7 @@ def _read_prepared(folder: epath.Path) -> Dataset:
             index["labels"],
             boxes=index.get("boxes"),
             roles=index["roles"],
+            groups=index.get("groups"),
             archive=ArrayRecords(folder, identity=saved["source_fingerprint"]),
         )
     return Dataset(records, tuple(saved["ks"]), saved["notes"])
