@@ -1,26 +1,21 @@
-"""A run's folder: who may write to it, which config it belongs to, and its metrics log."""
+"""A run's folder: which config it belongs to, and its metrics log."""
 
-import contextlib
 import importlib.metadata
 import json
 import os
-import socket
 import sys
-import threading
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 from etils import epath
 
 from bier_jax import __version__, files
 from bier_jax.config import flatten, recorded_settings
 from bier_jax.errors import UserError, check_format_version
+from bier_jax.runs.lock import exclusive as exclusive
 
 FORMAT_VERSION = 1
-LEASE_SECONDS = 60
 # The run's length, the intervals, the device layout and where the same data lies.
 MAY_CHANGE = {
     *("train.steps", "train.log_every", "train.validate_every", "train.checkpoint_every"),
@@ -35,59 +30,6 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pi
 
 def resolve(folder: files.PathLike) -> epath.Path:
     return epath.Path(folder if "://" in str(folder) else Path(folder).expanduser().resolve())
-
-
-@contextlib.contextmanager
-def exclusive(folder: epath.Path) -> Iterator[None]:
-    """Holds the folder for this process, or says which other run does."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (_lease if "://" in str(folder) else _lock)(folder / ".owner"):
-        yield
-
-
-def _sign(owner: epath.Path) -> None:
-    files.write_json(owner, {"run": f"process {os.getpid()} on {socket.gethostname()}"})
-
-
-def _in_use(owner: epath.Path) -> UserError:
-    run = files.read_json(owner)["run"] if owner.exists() else "just starting"
-    return UserError(f"Another run ({run}) is using {owner.parent}. Choose another --workdir.")
-
-
-@contextlib.contextmanager
-def _lock(owner: epath.Path) -> Iterator[None]:
-    try:
-        held = filelock.FileLock(os.fspath(owner.parent / ".lock")).acquire(timeout=0)
-    except filelock.Timeout:
-        raise _in_use(owner) from None
-    with held:
-        _sign(owner)
-        yield
-
-
-@contextlib.contextmanager
-def _lease(owner: epath.Path) -> Iterator[None]:
-    """Buckets have no locks, so the owner signs again and again while it lives."""
-    if owner.exists():
-        signed = owner.stat().mtime
-        time.sleep(min(LEASE_SECONDS, max(0, signed + LEASE_SECONDS - time.time())))
-        if owner.exists() and owner.stat().mtime != signed:
-            raise _in_use(owner)
-    done = threading.Event()
-
-    def keep_signing() -> None:
-        while not done.wait(LEASE_SECONDS / 4):
-            _sign(owner)
-
-    _sign(owner)
-    signer = threading.Thread(target=keep_signing, daemon=True)
-    signer.start()
-    try:
-        yield
-    finally:
-        done.set()
-        signer.join()
-        owner.unlink(missing_ok=True)
 
 
 def read_record(folder: epath.Path, settings: Mapping[str, Any]) -> dict[str, Any] | None:
