@@ -4,8 +4,12 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
+
+from bier_jax.data.decode import Size, sides
+from bier_jax.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,17 +26,24 @@ class Augmentation:
         return 8 if self.turned_classes else 1
 
 
-def centre_crop(images: Array, size: int) -> Array:
-    start = (images.shape[1] - size) // 2
-    return images[:, start : start + size, start : start + size]
+def centre_crop(images: Array, size: Size) -> Array:
+    height, width = sides(size)
+    top, left = (images.shape[1] - height) // 2, (images.shape[2] - width) // 2
+    return images[:, top : top + height, left : left + width]
 
 
 def augment(
-    key: Array, images: Array, labels: Array, size: int, how: Augmentation, dtype: DTypeLike
+    key: Array, images: Array, labels: Array, size: Size, how: Augmentation, dtype: DTypeLike
 ) -> tuple[Array, Array]:
-    """Views (N, size, size, 3) in 0..255 of square uint8 `images`, and their labels."""
+    """Views (N, height, width, 3) in 0..255 of uint8 `images`, and their labels."""
+    size = sides(size)
     turn_key, view_key = jax.random.split(key)
     if how.turned_classes:
+        if images.shape[1] != images.shape[2]:
+            raise UserError(
+                f"Images of {images.shape[1]} x {images.shape[2]} pixels cannot be given quarter "
+                "turns. Use a square size, or switch turned_classes off."
+            )
         # One variant per class and batch, so that its images stay positives of each other.
         draw = jax.vmap(lambda y: jax.random.randint(jax.random.fold_in(turn_key, y), (), 0, 8))
         variant = draw(labels)
@@ -54,35 +65,42 @@ def _turn(image: Array, variant: Array) -> Array:
 
 
 def _crop(
-    images: Array, uniform: Array, mirrored: Array, size: int, min_area: float, dtype: DTypeLike
+    images: Array,
+    uniform: Array,
+    mirrored: Array,
+    size: tuple[int, int],
+    min_area: float,
+    dtype: DTypeLike,
 ) -> Array:
     """Crops, resizes and flips with two matrix products, which accelerators do fastest."""
-    stored = images.shape[1]
+    stored = jnp.array(images.shape[1:3], jnp.float32)
     if min_area < 1:
-        side = stored * jnp.sqrt(min_area + (1 - min_area) * uniform[:, 0])
+        height, width = stored[:, None] * jnp.sqrt(min_area + (1 - min_area) * uniform[:, 0])
         stretch = (4 / 3) ** (uniform[:, 1] - 0.5)
-        extents = jnp.minimum(jnp.stack([side * stretch, side / stretch], axis=1), stored)
+        extents = jnp.minimum(jnp.stack([height * stretch, width / stretch], axis=1), stored)
     else:
-        extents = jnp.full((len(images), 2), size, jnp.float32)
+        extents = jnp.full((len(images), 2), jnp.array(size, jnp.float32))
     starts = jnp.minimum(jnp.floor(uniform[:, 2:4] * (stored - extents + 1)), stored - extents)
 
     def interpolation(axis: int, ticks: Array) -> Array:
-        source = starts[:, axis, None] + (ticks + 0.5) * extents[:, axis, None] / size - 0.5
-        distance = jnp.abs(jnp.clip(source, 0, stored - 1)[..., None] - jnp.arange(stored))
+        length = images.shape[1 + axis]
+        source = starts[:, axis, None] + (ticks + 0.5) * extents[:, axis, None] / size[axis] - 0.5
+        distance = jnp.abs(jnp.clip(source, 0, length - 1)[..., None] - jnp.arange(length))
         return jnp.maximum(1 - distance, 0).astype(dtype)
 
-    ticks = jnp.arange(size)
-    rows = interpolation(0, ticks)
+    rows = interpolation(0, jnp.arange(size[0]))
+    ticks = jnp.arange(size[1])
     columns = interpolation(1, jnp.where(mirrored[:, None], ticks[::-1], ticks))
     views = jnp.einsum("nyh,nhwc->nywc", rows, images.astype(dtype))
     return jnp.einsum("nxw,nywc->nyxc", columns, views)
 
 
-def _distort(image: Array, uniform: Array, size: int, strength: float) -> Array:
+def _distort(image: Array, uniform: Array, size: tuple[int, int], strength: float) -> Array:
     signed = strength * (2 * uniform - 1)
     matrix = jnp.eye(2) + signed[:4].reshape(2, 2)
-    grid = jnp.mgrid[:size, :size] - (size - 1) / 2
-    centre = (image.shape[0] - 1) / 2 + signed[4:] * size / 2
+    extent, stored = np.array(size), np.array(image.shape[:2])
+    grid = jnp.mgrid[: size[0], : size[1]] - (extent[:, None, None] - 1) / 2
+    centre = (stored - 1) / 2 + signed[4:] * (extent / 2)
     source = (matrix[:, :, None, None] * grid).sum(1) + centre[:, None, None]
 
     def sample(plane: Array) -> Array:

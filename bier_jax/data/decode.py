@@ -1,4 +1,4 @@
-"""The one decoder: any image to an upright, square uint8 RGB array."""
+"""The one decoder: any image to an upright uint8 RGB array of one size."""
 
 import dataclasses
 import functools
@@ -14,10 +14,13 @@ from bier_jax.data.records import Box
 from bier_jax.errors import UserError, unknown
 
 ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+Size = int | tuple[int, int]
+"""The side of a square, or a height and a width."""
 
 FITS = ("crop", "pad", "stretch")
+FILTERS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
 MAX_PIXELS = 120_000_000
-# JPEG's own shrinking aliases, so the bicubic filter is left at least this factor to do.
+# JPEG's own shrinking aliases, so the resampling filter is left at least this factor to do.
 _DRAFT_MARGIN = 2
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _UPRIGHT = {
@@ -38,25 +41,34 @@ class BrokenImage(UserError):
     """An image that cannot be used. The message names it."""
 
 
+def sides(size: Size) -> tuple[int, int]:
+    """The height and the width."""
+    height, width = np.broadcast_to(size, 2).tolist()
+    return height, width
+
+
 @dataclasses.dataclass(frozen=True)
 class Geometry:
-    """How an image becomes `size` x `size` pixels.
+    """How an image becomes `size` pixels.
 
-    `crop` keeps the centre square, `pad` keeps everything and adds white, `stretch` distorts.
+    `crop` keeps the centre, `pad` keeps everything and adds white, `stretch` distorts.
     """
 
-    size: int
+    size: Size
     fit: str = "crop"
+    resample: str = "bicubic"
 
     def __post_init__(self) -> None:
         if self.fit not in FITS:
             raise unknown("image fit", self.fit, FITS)
-        if self.size < 1:
+        if self.resample not in FILTERS:
+            raise unknown("resampling filter", self.resample, FILTERS)
+        if min(self.shape) < 1:
             raise UserError(f"The image size is {self.size}. Use 1 pixel or more.")
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, int, int]:
-        return self.size, self.size, 3
+        return *sides(self.size), 3
 
 
 def decode(
@@ -67,7 +79,7 @@ def decode(
     draft: bool = True,
     name: str = "",
 ) -> np.ndarray:
-    """Decodes `image`, or the `box` in it, to uint8 `(size, size, 3)`.
+    """Decodes `image`, or the `box` in it, to uint8 of `geometry.shape`.
 
     Args:
       image: a path, a file's bytes, a PIL image, or an array of height x width (x 1 to 4
@@ -166,8 +178,11 @@ def _region(
     if right <= left or bottom <= top:
         raise ValueError(f"its box {box} lies outside its {width} x {height} pixels")
 
-    limiting_side = (max if geometry.fit == "pad" else min)(right - left, bottom - top)
-    scale = _draft(image, int(limiting_side // (_DRAFT_MARGIN * geometry.size)) if draft else 1)
+    rows, columns, _ = geometry.shape
+    excess = (max if geometry.fit == "pad" else min)(
+        (right - left) / columns, (bottom - top) / rows
+    )
+    scale = _draft(image, int(excess / _DRAFT_MARGIN) if draft else 1)
     image = _opaque(image)
     if orientation in _UPRIGHT:
         image = image.transpose(_UPRIGHT[orientation])
@@ -222,16 +237,18 @@ def _opaque(image: Image.Image) -> Image.Image:
 
 def _fit(image: Image.Image, source: Box, geometry: Geometry) -> np.ndarray:
     x1, y1, x2, y2 = source
-    size, width, height = geometry.size, x2 - x1, y2 - y1
-    target = (size, size)
+    width, height = x2 - x1, y2 - y1
+    rows, columns, _ = geometry.shape
+    target = (columns, rows)
     if geometry.fit == "crop":
-        dx, dy = max(width - height, 0) / 2, max(height - width, 0) / 2
+        aspect = columns / rows
+        dx, dy = max(width - height * aspect, 0) / 2, max(height - width / aspect, 0) / 2
         source = (x1 + dx, y1 + dy, x2 - dx, y2 - dy)
     elif geometry.fit == "pad":
-        scale = size / max(width, height)
+        scale = min(columns / width, rows / height)
         target = (max(round(width * scale), 1), max(round(height * scale), 1))
-    pixels = np.asarray(image.resize(target, Image.Resampling.BICUBIC, box=source))
-    square = np.full(geometry.shape, 255, np.uint8)
-    left, top = (size - target[0]) // 2, (size - target[1]) // 2
-    square[top : top + target[1], left : left + target[0]] = np.atleast_3d(pixels)
-    return square
+    pixels = np.asarray(image.resize(target, FILTERS[geometry.resample], box=source))
+    canvas = np.full(geometry.shape, 255, np.uint8)
+    left, top = (columns - target[0]) // 2, (rows - target[1]) // 2
+    canvas[top : top + target[1], left : left + target[0]] = np.atleast_3d(pixels)
+    return canvas

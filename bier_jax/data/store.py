@@ -42,7 +42,7 @@ class Store:
     pixels: np.ndarray | None  # in memory (device), memory-mapped (disk) or None (stream)
 
     def take(self, indices: ArrayLike) -> np.ndarray:
-        """uint8 `(n, size, size, 3)`."""
+        """uint8 `(n, height, width, 3)`."""
         rows = np.asarray(indices, int)
         if self.pixels is not None:
             return np.asarray(self.pixels[rows])
@@ -121,7 +121,7 @@ def open_store(
     if mode == "auto":
         mode, reason = _choose(needed, device_bytes, cache, hosts=share[1])
     log.info(
-        "Image store: %s (%s). %s images are %s at %d px.",
+        "Image store: %s (%s). %s images are %s at %s px.",
         *(mode, reason, f"{len(records):,}", _size_text(needed), geometry.size),
     )
     pixels: np.ndarray | None = None
@@ -155,7 +155,8 @@ def _cache_folder(records: Records, geometry: Geometry) -> Path:
     """One folder for all versions of a data set, so that a new cache can replace a stale one."""
     first = os.path.abspath(records.paths[0]) if len(records) else ""
     key = hashlib.sha256(ascii((first, records.boxes is None)).encode()).hexdigest()[:16]
-    return files.cache_dir("pixels") / f"{key}-{geometry.size}-{geometry.fit}"
+    height, width, _ = geometry.shape
+    return files.cache_dir("pixels") / f"{key}-{height}x{width}-{geometry.fit}-{geometry.resample}"
 
 
 def _room_for(cache: Path) -> int:

@@ -1,8 +1,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
-from bier_jax.data.augment import Augmentation, augment
+from bier_jax.data.augment import Augmentation, augment, centre_crop
+from bier_jax.errors import UserError
 
 IMAGE = np.random.default_rng(0).integers(256, size=(6, 6, 3), dtype=np.uint8)
 
@@ -47,3 +49,18 @@ def test_distortion_moves_pixels_by_no_more_than_its_strength_allows():
     ramps = np.stack([*np.mgrid[:32, :32], np.zeros((32, 32))], axis=-1).astype(np.uint8)
     moved = np.abs(views_of(ramps, 32, distortion=0.1)[0] - ramps)
     assert 3 < moved.max() <= 0.1 * (15.5 + 15.5 + 16)
+
+
+def test_views_need_not_be_square():
+    tall = IMAGE[:, :3]
+    np.testing.assert_array_equal(centre_crop(tall[None], (4, 1))[0], tall[1:5, 1:2])
+    crops = [tall[y : y + 4, x : x + 2] for y in range(3) for x in range(2)]
+    assert distinct(views_of(tall, (4, 2))[0]) == distinct(crops)
+    np.testing.assert_allclose(
+        views_of(tall, (4, 1), distortion=1e-7)[0][0], tall[1:5, 1:2], 0, 0.01
+    )
+    ramps = np.stack([*np.mgrid[:64, :32], np.zeros((64, 32))], axis=-1).astype(np.uint8)
+    spans = np.ptp(views_of(ramps, (8, 4), min_area=0.25)[0][..., :2], axis=(1, 2)) * [8 / 7, 4 / 3]
+    assert 0.24 < spans.prod(1).min() / (64 * 32) < 0.3
+    with pytest.raises(UserError, match="6 x 3 pixels cannot be given quarter turns"):
+        views_of(tall, (4, 2), turned_classes=True)

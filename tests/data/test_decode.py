@@ -46,6 +46,21 @@ def test_stretch_keeps_the_corners():
     np.testing.assert_array_equal(result[::7, ::7], [[RED, GREEN], [BLUE, WHITE]])
 
 
+@pytest.mark.parametrize("resample", ["bicubic", "bilinear"])
+def test_stretch_is_pillows_resize(resample):
+    image = Image.fromarray(noise(50, 40))
+    expected = image.resize((8, 16), Image.Resampling[resample.upper()])
+    np.testing.assert_array_equal(decode(image, Geometry((16, 8), "stretch", resample)), expected)
+
+
+def test_crop_and_pad_to_a_size_that_is_not_square():
+    pixels, padded = noise(8, 8), np.full((16, 8, 3), 255)
+    padded[4:12] = pixels
+    np.testing.assert_array_equal(decode(pixels, Geometry((8, 4))), pixels[:, 2:6])
+    np.testing.assert_array_equal(decode(pixels, Geometry((2, 8))), pixels[3:5])
+    np.testing.assert_array_equal(decode(pixels, Geometry((16, 8), "pad")), padded)
+
+
 def test_shrinking_averages_fine_stripes():
     stripes = np.tile(np.array([0, 255], np.uint8), (72, 36))
     assert np.abs(decode(stripes, Geometry(8))[:, 1:-1] - 127.5).max() < 2
