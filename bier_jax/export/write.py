@@ -48,25 +48,29 @@ FORMATS = {"onnx": _write_onnx, "stablehlo": _write_stablehlo}
 
 
 def export(
-    embed: Embed, image_size: int, format: str, out: files.PathLike, metadata: Mapping[str, str]
+    embed: Embed,
+    image_size: int | tuple[int, int],
+    format: str,
+    out: files.PathLike,
+    metadata: Mapping[str, str],
 ) -> None:
-    """Writes `embed`, from uint8 (B, size, size, 3) to float32 (B, D), to the file `out`.
+    """Writes `embed`, from uint8 (B, height, width, 3) to float32 (B, D), to the file `out`.
 
     `out` is replaced only if the file gives the same vectors as `embed`. ONNX holds `metadata`
     itself. StableHLO has no place for it, so it goes to `out` with ".json" added.
     """
     write = look_up("export format", format, FORMATS)
     (batch,) = jax.export.symbolic_shape("batch")
-    images = jax.ShapeDtypeStruct((batch, image_size, image_size, 3), np.uint8)
+    height, width = np.broadcast_to(image_size, 2).tolist()
+    images = jax.ShapeDtypeStruct((batch, height, width, 3), np.uint8)
     # By default accelerators multiply float32 with fewer bits, and would give other vectors.
     with jax.default_matmul_precision("highest"), files.atomic(out) as partial:
-        _check(write(embed, images, partial, metadata), embed, image_size)
+        _check(write(embed, images, partial, metadata), embed, _patterns(height, width))
     if format == "stablehlo":
         files.write_json(f"{os.fspath(out)}.json", dict(metadata))
 
 
-def _check(exported: _Runner, embed: Embed, image_size: int) -> None:
-    images = _patterns(max(_CHECKED_BATCH_SIZES), image_size)
+def _check(exported: _Runner, embed: Embed, images: np.ndarray) -> None:
     # The weights are constants here, and folding them is slow.
     options = {"xla_disable_hlo_passes": "constant_folding"}
     reference = np.asarray(jax.jit(embed, compiler_options=options)(images))
@@ -82,9 +86,9 @@ def _check(exported: _Runner, embed: Embed, image_size: int) -> None:
             )
 
 
-def _patterns(count: int, size: int) -> np.ndarray:
+def _patterns(height: int, width: int) -> np.ndarray:
     """Noisy patches of colour. Networks map all plain noise to nearly one vector."""
     random = np.random.default_rng(0)
-    patch = np.arange(size) * 4 // size
-    colours = random.integers(0, 224, (count, 4, 4, 3))[:, patch][:, :, patch]
+    rows, columns = (np.arange(size) * 4 // size for size in (height, width))
+    colours = random.integers(0, 224, (max(_CHECKED_BATCH_SIZES), 4, 4, 3))[:, rows][:, :, columns]
     return (colours + random.integers(0, 32, colours.shape)).astype(np.uint8)

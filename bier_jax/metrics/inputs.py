@@ -1,4 +1,4 @@
-"""Checks and normalises the vectors and labels that users hand in."""
+"""Checks and normalises the vectors that users hand in."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -55,31 +55,6 @@ def normalised(
 
     threads.for_each(scale_chunk, range(0, len(rows), step))
     return result
-
-
-def as_labels(values: ArrayLike | None, count: int, name: str) -> np.ndarray:
-    """`values` as `count` numbers or strings, none of them missing."""
-    if values is None:
-        raise UserError(f"The {name} are missing. Scoring needs the class of every vector.")
-    # NumPy would turn a NaN in a list of strings into the class "nan".
-    labels = np.asarray(values, dtype=None if hasattr(values, "dtype") else object)
-    if labels.shape != (count,):
-        raise UserError(
-            f"There are {count} vectors, but the {name} have shape {labels.shape}. "
-            "Give one label for each vector."
-        )
-    missing = labels != labels
-    if labels.dtype == object:
-        missing |= np.array([label is None for label in labels])
-        labels = np.array(labels.tolist())
-    if labels.dtype.kind in "SUT":
-        missing |= np.strings.str_len(labels) == 0
-    if missing.any():
-        raise UserError(
-            f"{missing.sum()} of the {count} {name} are missing, the first in row "
-            f"{missing.argmax()}. Label those vectors or leave them out."
-        )
-    return labels
 
 
 def _non_finite(vectors: np.ndarray, name: str) -> UserError:

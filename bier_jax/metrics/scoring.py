@@ -1,5 +1,6 @@
 """Scores a split's tasks, and whole sets of vectors, with each learner's figures."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -33,9 +34,7 @@ def sides(task: Task, rows: np.ndarray, found: Embeddings) -> tuple[Embeddings, 
     """The task's queries and gallery, out of the vectors `found` for the sorted `rows`."""
 
     def pick(wanted: np.ndarray) -> Embeddings:
-        at = np.searchsorted(rows, wanted)
-        labels, paths = (None if v is None else v[at] for v in (found.labels, found.paths))
-        return Embeddings(found.vectors[at], labels, paths, found.model_id, found.group_sizes)
+        return found.take(np.searchsorted(rows, wanted))
 
     return pick(task.queries), None if task.gallery is None else pick(task.gallery)
 
@@ -100,7 +99,9 @@ def first_learners(found: Embeddings, learners: int | None) -> Embeddings:
         raise UserError("These embeddings do not say where their learners end, so none can be cut.")
     groups, model_id = keep_learners(found.group_sizes, found.model_id or "", learners)
     vectors = found.vectors[:, : sum(groups)]
-    return Embeddings(vectors, found.labels, found.paths, model_id or None, groups)
+    return dataclasses.replace(
+        found, vectors=vectors, model_id=model_id or None, group_sizes=groups
+    )
 
 
 def keep_learners(

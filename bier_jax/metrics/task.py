@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bier_jax.errors import UserError
-from bier_jax.metrics.inputs import as_labels, as_vectors, check_same_width, normalised
+from bier_jax.metrics.inputs import as_vectors, check_same_width, normalised
+from bier_jax.metrics.labels import as_labels, joined
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ def make_task(
     if gallery is not None:
         gallery = as_vectors(gallery, "gallery vectors")
         check_same_width(queries, gallery)
-        labels = np.concatenate([labels, as_labels(gallery_labels, len(gallery), "gallery labels")])
+        labels = joined([labels, as_labels(gallery_labels, len(gallery), "gallery labels")])
     elif gallery_labels is not None:
         raise UserError("There are gallery labels but no gallery. Give both or neither.")
 

@@ -114,3 +114,9 @@ def test_missing_onnx_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(UserError, match=r"bier_jax\[onnx\]"):
         export(colours, SIZE, "onnx", tmp_path / "model.onnx", {})
+
+
+def test_images_need_not_be_square(tmp_path):
+    export(colours, (6, 10), "onnx", tmp_path / "model.onnx", {})
+    (images,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").get_inputs()
+    assert images.shape[1:] == [6, 10, 3]

@@ -1,3 +1,5 @@
+import zipfile
+
 import numpy as np
 import pytest
 
@@ -12,7 +14,7 @@ def test_round_trip_needs_no_pickle(tmp_path):
     labels = np.array(["Škoda", "Ford"], dtype=object)
     save_embeddings(path, Embeddings(VECTORS, labels, ["a.jpg", "b.jpg"], "abc", (1, 2)))
     with np.load(path, allow_pickle=False) as file:
-        assert file["format_version"] == 1
+        assert file["format_version"] == 2
         np.testing.assert_array_equal(file["embeddings"], VECTORS, strict=True)
     loaded = load_embeddings(path)
     np.testing.assert_array_equal(loaded.vectors, VECTORS, strict=True)
@@ -44,7 +46,13 @@ def test_another_librarys_file(tmp_path, dtype):
         ({"embeddings": VECTORS, "labels": np.array(["a", "b"], object)}, "Python objects"),
         ({"embeddings": VECTORS, "labels": [1, 2, 3]}, "2 embeddings, but its labels"),
         ({"embeddings": VECTORS[0]}, "one vector a row"),
-        ({"renamed": VECTORS, "format_version": 2}, "format version 2"),
+        ({"renamed": VECTORS, "format_version": 3}, "format version 3"),
+        ({"embeddings": VECTORS, "group_sizes": 2}, "group_sizes.*sum to 3"),
+        ({"embeddings": VECTORS, "group_sizes": [1.5, 1.5]}, "group_sizes.*sum to 3"),
+        ({"embeddings": VECTORS, "group_sizes": "3"}, "group_sizes.*sum to 3"),
+        ({"embeddings": VECTORS, "groups": "clip"}, "groups.*one for each"),
+        ({"embeddings": VECTORS, "boxes": [0, 0, 1, 1]}, "boxes.*4 numbers"),
+        ({"embeddings": VECTORS, "model_id": ["a", "b"]}, "model_id.*one string"),
     ],
 )
 def test_wrong_contents_are_named(tmp_path, arrays, message):
@@ -73,3 +81,31 @@ def test_a_damaged_file_is_named(tmp_path, damage):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(UserError, match=r"no file .*absent\.npz"):
         load_embeddings(tmp_path / "absent.npz")
+
+
+def test_boxes_groups_and_the_folder_are_stored_and_follow_their_rows(tmp_path):
+    boxes = np.array([[np.nan] * 4, [1, 2, 3, 4]], np.float32)
+    labels = [2**70 + 1, 2**70]
+    stored = Embeddings(VECTORS, labels, boxes=boxes, groups=["clip", None], paths_folder="/data")
+    save_embeddings(tmp_path / "vectors.npz", stored)
+    taken = load_embeddings(tmp_path / "vectors.npz").take([1, 0])
+    np.testing.assert_array_equal(taken.vectors, VECTORS[::-1])
+    np.testing.assert_array_equal(taken.boxes, boxes[::-1], strict=True)
+    assert list(map(int, taken.labels)) == labels[::-1]
+    assert (taken.groups.tolist(), taken.paths, taken.paths_folder) == (["", "clip"], None, "/data")
+
+
+def test_a_scalar_group_size_is_one_learner(tmp_path):
+    np.savez(tmp_path / "old.npz", embeddings=VECTORS, group_sizes=3, format_version=1)
+    assert load_embeddings(tmp_path / "old.npz").group_sizes == (3,)
+
+
+def test_another_kind_of_file_is_told_what_to_be_saved_as(tmp_path):
+    np.save(tmp_path / "vectors.npy", VECTORS)
+    np.savetxt(tmp_path / "vectors.csv", VECTORS)
+    for name, member in (("vectors.xlsx", "xl/workbook.xml"), ("vectors.pt", "archive/data.pkl")):
+        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+            archive.writestr(member, "")
+    for path in tmp_path.iterdir():
+        with pytest.raises(UserError, match=r"is not an \.npz file\. Save .*np\.savez"):
+            load_embeddings(path)
