@@ -2,27 +2,29 @@
 
 import dataclasses
 import functools
-import io
+import itertools
 import math
 import os
-import struct
+import threading
+from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from bier_jax.data.colours import from_array, opaque
+from bier_jax.data.image_files import NeedsHeic, loaded, open_encoded
 from bier_jax.data.records import Box
+from bier_jax.data.repair import repairs
 from bier_jax.errors import UserError, unknown
 
-ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray
 Size = int | tuple[int, int]
 """The side of a square, or a height and a width."""
 
 FITS = ("crop", "pad", "stretch")
 FILTERS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
-MAX_PIXELS = 120_000_000
 # JPEG's own shrinking aliases, so the resampling filter is left at least this factor to do.
 _DRAFT_MARGIN = 2
-_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -35,10 +37,16 @@ _UPRIGHT = {
 _SIDEWAYS = (5, 6, 7, 8)
 _FLIPS_X = (2, 3, 6, 7)
 _FLIPS_Y = (3, 4, 7, 8)
+# A batch may hold the same open file twice.
+_one_reader = threading.Lock()
 
 
 class BrokenImage(UserError):
     """An image that cannot be used. The message names it."""
+
+
+class _BoxOutside(ValueError):
+    """No fault of the file, so no reason to repair it."""
 
 
 def sides(size: Size) -> tuple[int, int]:
@@ -71,6 +79,13 @@ class Geometry:
         return *sides(self.size), 3
 
 
+def is_one_image(value: Any) -> bool:
+    """Whether `value` stands for one image, as against a collection of them."""
+    return (
+        _is_encoded(value) or isinstance(value, Image.Image) or getattr(value, "ndim", 0) in (2, 3)
+    )
+
+
 def decode(
     image: ImageLike,
     geometry: Geometry,
@@ -82,26 +97,32 @@ def decode(
     """Decodes `image`, or the `box` in it, to uint8 of `geometry.shape`.
 
     Args:
-      image: a path, a file's bytes, a PIL image, or an array of height x width (x 1 to 4
-        channels) in uint8, uint16, bool, or floats from 0 to 1.
+      image: a path, a file's bytes, a file open in binary mode, a PIL image, or an array of
+        height x width (x 1 to 4 channels) in uint8, uint16, bool, or floats from 0 to 1.
       geometry: the size and fit of the result.
       box: left, top, right and bottom in the upright image; cut where it passes the edge.
       draft: whether a large JPEG file may be decoded at reduced size.
       name: what errors call an image that is not a path.
     """
-    if isinstance(image, str | os.PathLike):
-        name = name or os.fspath(image)
-    elif not isinstance(image, bytes | Image.Image | np.ndarray):
+    if not (_is_encoded(image) or isinstance(image, Image.Image | np.ndarray)):
         raise UserError(
             f"Cannot read a {type(image).__name__} as an image. "
-            "Give a path, bytes, a PIL image or a NumPy array."
+            "Give a path, bytes, an open file, a PIL image or a NumPy array."
         )
-    name = name or "The image"
+    path = image if isinstance(image, str | os.PathLike) else getattr(image, "name", None)
+    name = name or (os.fspath(path) if isinstance(path, str | os.PathLike) else "The image")
     try:
-        # Drafting changes an image in place, so never the caller's.
-        may_draft = draft and not isinstance(image, Image.Image)
-        return _fit(*_region(_open(image, name), geometry, box, may_draft), geometry)
-    except (UserError, MemoryError):
+        if isinstance(image, np.ndarray):
+            image = from_array(image)
+        if isinstance(image, Image.Image):
+            image.load()
+            return _fit(*_region(image, box, image.size, scale=1), geometry)
+        return _decode_or_repair(_read(image), geometry, box, draft)
+    except NeedsHeic:
+        raise UserError(
+            f"{name} is a HEIC image. Install the extra: pip install 'bier_jax[heic]'"
+        ) from None
+    except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
         raise broken_image(name, error) from error
@@ -110,80 +131,78 @@ def decode(
 def broken_image(name: str, error: Exception) -> BrokenImage:
     if isinstance(error, UnidentifiedImageError):
         reason = "it is empty, damaged or not an image"
-    elif isinstance(error, Image.DecompressionBombError):
-        reason = f"it has more than the limit of {MAX_PIXELS:,} pixels; shrink it"
     else:
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return BrokenImage(f"{name} cannot be read: {reason.rstrip('.')}.")
 
 
-def _open(image: ImageLike, name: str) -> Image.Image:
-    if isinstance(image, Image.Image):
-        return image
-    if isinstance(image, np.ndarray):
-        return _from_array(image)
-    if not isinstance(image, bytes):
-        with open(image, "rb") as file:
-            image = file.read()
-    if image[4:8] == b"ftyp" and image[8:12] in _HEIC_BRANDS and not _enable_heic():
-        raise UserError(f"{name} is a HEIC image. Install the extra: pip install 'bier_jax[heic]'")
-    opened = Image.open(io.BytesIO(image))
-    # One call into the codec, and so one hand-over of the GIL, in place of one for each 64 KB.
-    opened.decodermaxblock = len(image)
-    return opened
+def _is_encoded(value: Any) -> bool:
+    kinds = str | os.PathLike | bytes | bytearray | memoryview
+    return isinstance(value, kinds) or hasattr(value, "read")
 
 
-@functools.cache
-def _enable_heic() -> bool:
-    try:
-        import pillow_heif
-    except ImportError:
-        return False
-    pillow_heif.register_heif_opener()
-    return True
+def _read(source: Any) -> bytes:
+    """All of the file, even if it is open at its end, as one that was just written is."""
+    if isinstance(source, str | os.PathLike):
+        with open(source, "rb") as file:
+            return file.read()
+    if not hasattr(source, "read"):
+        return bytes(source)
+    if hasattr(source, "encoding"):
+        raise ValueError("it is open as text; open it with mode 'rb'")
+    if not (hasattr(source, "seekable") and source.seekable()):
+        return source.read()
+    with _one_reader:
+        position = source.tell()
+        source.seek(0)
+        data = source.read()
+        source.seek(position)
+    return data
 
 
-def _from_array(array: np.ndarray) -> Image.Image:
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[..., 0]
-    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4)):
-        raise ValueError(f"its shape is {array.shape}; give height x width x channels")
-    return Image.fromarray(_to_uint8(array))
+def _decode_or_repair(data: bytes, geometry: Geometry, box: Box | None, draft: bool) -> np.ndarray:
+    faults = []
+    for version in itertools.chain([data], repairs(data)):
+        try:
+            return _decode_file(version, geometry, box, draft)
+        except (_BoxOutside, MemoryError):
+            raise
+        except Exception as error:
+            faults.append(error)
+    raise faults[0]
 
 
-def _to_uint8(values: np.ndarray) -> np.ndarray:
-    """Scales by the range of the type, never of the content, so that dark images stay dark."""
-    if values.dtype == np.uint8:
-        return values
-    if values.dtype.kind == "u" and values.dtype.itemsize == 2:
-        return ((values.astype(np.uint32) + 128) // 257).astype(np.uint8)
-    if values.dtype.kind in "fb" and values.min() >= 0 and values.max() <= 1:
-        return np.rint(values * np.float32(255)).astype(np.uint8)
-    raise ValueError(
-        f"it holds {values.dtype} from {values.min()} to {values.max()}; "
-        "use uint8, uint16, or floats from 0 to 1"
-    )
+def _decode_file(data: bytes, geometry: Geometry, box: Box | None, draft: bool) -> np.ndarray:
+    image = open_encoded(data)
+    size, shrink = image.size, 1
+    if draft and image.format in ("JPEG", "MPO"):
+        left, top, right, bottom = _within(box, size, _orientation(image))
+        rows, columns, _ = geometry.shape
+        limiting = max if geometry.fit == "pad" else min
+        shrink = int(limiting((right - left) / columns, (bottom - top) / rows) / _DRAFT_MARGIN)
+    with loaded(image, data, shrink) as (pixels, scale):
+        # Some formats turn themselves upright as they load.
+        return _fit(*_region(pixels, box, pixels.size if scale == 1 else size, scale), geometry)
 
 
-def _region(
-    image: Image.Image, geometry: Geometry, box: Box | None, draft: bool
-) -> tuple[Image.Image, Box]:
-    """The upright pixels that `box` touches, in mode L or RGB, and its exact place among them."""
-    if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    orientation = _orientation(image)
-    width, height = image.size[::-1] if orientation in _SIDEWAYS else image.size
+def _within(box: Box | None, stored_size: tuple[int, int], orientation: int) -> Box:
+    """The part of `box` that lies in the upright image."""
+    width, height = stored_size[::-1] if orientation in _SIDEWAYS else stored_size
     left, top, right, bottom = box if box is not None else (0, 0, width, height)
     left, top, right, bottom = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
     if right <= left or bottom <= top:
-        raise ValueError(f"its box {box} lies outside its {width} x {height} pixels")
+        raise _BoxOutside(f"its box {box} lies outside its {width} x {height} pixels")
+    return left, top, right, bottom
 
-    rows, columns, _ = geometry.shape
-    excess = (max if geometry.fit == "pad" else min)(
-        (right - left) / columns, (bottom - top) / rows
-    )
-    scale = _draft(image, int(excess / _DRAFT_MARGIN) if draft else 1)
-    image = _opaque(image)
+
+def _region(
+    image: Image.Image, box: Box | None, full_size: tuple[int, int], scale: float
+) -> tuple[Image.Image, Box]:
+    """The upright pixels that `box` touches, in mode L or RGB, and its exact place among them."""
+    orientation = _orientation(image)
+    _, _, width, height = _within(None, full_size, orientation)
+    left, top, right, bottom = _within(box, full_size, orientation)
+    image = opaque(image)
     if orientation in _UPRIGHT:
         image = image.transpose(_UPRIGHT[orientation])
     # A draft's size is rounded up, and turning can move the spare part of a pixel to the front.
@@ -191,48 +210,17 @@ def _region(
     dy = image.height - height * scale if orientation in _FLIPS_Y else 0
     left, right = left * scale + dx, right * scale + dx
     top, bottom = top * scale + dy, bottom * scale + dy
-    x, y = math.floor(left), math.floor(top)
-    if box is not None:
-        image = image.crop((x, y, math.ceil(right), math.ceil(bottom)))
+    x, y, x_end, y_end = math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)
+    if box is not None:  # As `crop` does, but with no warning for a large image.
+        image = image.resize((x_end - x, y_end - y), Image.Resampling.NEAREST, (x, y, x_end, y_end))
     return image, (left - x, top - y, right - x, bottom - y)
 
 
 def _orientation(image: Image.Image) -> int:
-    if image.format not in ("JPEG", "MPO"):
-        image.load()  # A TIFF turns itself upright here, and a PNG may hold its EXIF at the end.
     try:
         return image.getexif().get(ExifTags.Base.Orientation, 1)
-    except (SyntaxError, ValueError, struct.error):
+    except Exception:
         return 1  # Damaged metadata is no reason to lose the picture.
-
-
-def _draft(image: Image.Image, shrink: int) -> float:
-    """Has a JPEG decode up to `shrink` times smaller, and returns the scale that it will have."""
-    width, height = image.size
-    if shrink < 2:
-        return 1
-    drafted = image.draft(None, (max(width // shrink, 1), max(height // shrink, 1)))
-    return drafted[1][2] / width if drafted else 1
-
-
-def _opaque(image: Image.Image) -> Image.Image:
-    """8 bits of grey or RGB, over white."""
-    if image.mode.startswith(("I", "F")):
-        values = np.asarray(image)
-        # Pillow widens some 16-bit files to 32 bits.
-        if image.mode == "I" and values.min() >= 0 and values.max() < 2**16:
-            values = values.astype(np.uint16)
-        grey = _to_uint8(values)
-        grey[values == image.info.get("transparency", -1)] = 255
-        return Image.fromarray(grey)
-    if image.has_transparency_data:
-        layer = image.convert("RGBA")
-        white = Image.new("RGB", image.size, "white")
-        white.paste(layer, mask=layer)
-        return white
-    if image.mode in ("L", "RGB"):
-        return image
-    return image.convert("L" if image.mode == "1" else "RGB")
 
 
 def _fit(image: Image.Image, source: Box, geometry: Geometry) -> np.ndarray:
