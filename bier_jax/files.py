@@ -1,41 +1,93 @@
 """Where caches live, and writes that are whole or absent."""
 
 import contextlib
+import functools
 import json
+import logging
 import os
 import shutil
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import platformdirs
 from etils import epath
 
 from bier_jax.errors import UserError
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 _REBUILT_CACHES = ("compiled", "features", "pixels", "surveys")
 
 
-def cache_dir(kind: str = "") -> Path:
-    """One kind of cache, in `bier_jax` under `$BIER_CACHE` or the user's cache folder."""
+class Status(NamedTuple):
+    size: int
+    modified: int  # in whole seconds
+
+
+def cache_home() -> Path:
+    """`bier_jax` under `$BIER_CACHE` or the user's cache folder. It may not be writable."""
     # A folder of our own even there, since clearing it must not touch a user's files.
-    folder = Path(os.environ.get("BIER_CACHE") or platformdirs.user_cache_dir()) / "bier_jax" / kind
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    parent = os.environ.get("BIER_CACHE") or platformdirs.user_cache_dir()
+    return Path(parent).expanduser() / "bier_jax"
+
+
+def cache_dir(kind: str = "") -> Path:
+    """One kind of cache: in `cache_home`, or if that is not writable, until the process ends."""
+    for home in (cache_home, lambda: Path(_passing_cache().name)):
+        with contextlib.suppress(OSError, RuntimeError):  # The second is for a user with no home.
+            folder = home() / kind
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            return folder
+    # Nothing can be written anywhere. Only what cannot do without a cache fails, as it writes.
+    return Path(os.devnull, "set BIER_CACHE to a writable folder", kind)
+
+
+@functools.cache
+def _passing_cache() -> tempfile.TemporaryDirectory[str]:
+    log.warning(
+        "The cache folder cannot be written. To keep caches, set BIER_CACHE to one that can."
+    )
+    return tempfile.TemporaryDirectory(prefix="bier_jax-", ignore_cleanup_errors=True)
+
+
+def read_cached(path: Path, read: Callable[[Path], T]) -> T | None:
+    """`read(path)`, or None if the file is absent or damaged and so has to be made again."""
+    try:
+        return read(path)
+    except Exception:  # NumPy alone raises half a dozen kinds.
+        return None
 
 
 def cache_sizes() -> dict[Path, int]:
     """The bytes in each kind of cache."""
-    folders = map(cache_dir, (*_REBUILT_CACHES, "datasets"))
+    folders = [cache_home() / kind for kind in (*_REBUILT_CACHES, "datasets")]
     return {at: sum(f.stat().st_size for f in at.rglob("*") if f.is_file()) for at in folders}
 
 
 def clear_caches() -> None:
     """Deletes what a run can rebuild without the network."""
     for kind in _REBUILT_CACHES:
-        shutil.rmtree(cache_dir(kind))
+        if (folder := cache_home() / kind).is_dir():
+            shutil.rmtree(folder)
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in str(path)
+
+
+def status(path: PathLike) -> Status:
+    """Use this for `epath.Path.stat`, which fails on a local file whose owner has no name."""
+    if is_remote(path):
+        remote = epath.Path(path).stat()
+        return Status(remote.length, remote.mtime)
+    local = os.stat(path)
+    return Status(local.st_size, int(local.st_mtime))
 
 
 @contextlib.contextmanager

@@ -1,11 +1,13 @@
 """Random access to a TFDS folder of ArrayRecord files, without TensorFlow or the network."""
 
 import bisect
+import importlib.util
 import itertools
 from typing import Any
 
 from etils import epath
 
+from bier_jax import files
 from bier_jax.errors import UserError
 
 # Other splits are mostly subsets of these, or have no labels.
@@ -13,11 +15,22 @@ _USUAL_SPLITS = ("train", "validation", "test")
 _MEND = "Copy or prepare the data set again."
 
 
+def require_array_record() -> None:
+    """Stops with a clear message where TFDS would fail deep inside."""
+    if importlib.util.find_spec("array_record") is None:
+        raise UserError(
+            "Prepared and TFDS data sets need the array-record package, which has no build for "
+            "Windows. Use the image folder or table itself, or work under WSL. "
+            "On other systems: pip install array-record"
+        )
+
+
 class ArrayRecords:
     """An `Archive` of the examples of a data set's splits, end to end."""
 
     def __init__(self, folder: epath.Path, identity: str = "") -> None:
         """`identity` joins the stamp, whose file times are only whole seconds."""
+        require_array_record()
         import tensorflow_datasets as tfds
         from tensorflow_datasets.proto import tf_example_generated_pb2
 
@@ -77,5 +90,4 @@ class ArrayRecords:
 def _shard_stamp(shard: epath.Path) -> tuple[str, int, int]:
     if not shard.exists():
         raise UserError(f"{shard} is missing. {_MEND}")
-    status = shard.stat()
-    return str(shard), status.length, status.mtime
+    return str(shard), *files.status(shard)

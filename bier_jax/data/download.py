@@ -1,18 +1,16 @@
 """Fetching a public data set once. Nothing half-written is left where it would be trusted."""
 
+import contextlib
 import dataclasses
-import hashlib
-import http.client
 import logging
 import shutil
+import sys
 import tarfile
-import urllib.request
 import zipfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import filelock
-from tqdm import tqdm
 
 from bier_jax import files
 from bier_jax.errors import UserError
@@ -21,6 +19,9 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 60
 _BLOCK_BYTES = 1 << 20
+# Some hosts refuse a library's agent, and checksums are of the bytes as they are stored.
+_HEADERS = {"User-Agent": "bier_jax", "Accept-Encoding": "identity"}
+_BUSY_STATUSES = (408, 429)
 _MEND = "Try again, or get the data another way and set data.root to it."
 
 
@@ -53,12 +54,11 @@ def fetch_archives(name: str, downloads: Sequence[Download]) -> Path:
 
     def fill(folder: Path) -> None:
         for download in downloads:
-            archive = folder / ".archive"
-            _fetch(download, archive)
-            _unpack(archive, folder, download.url)
+            archive = _fetch(download, folder)
+            _unpack(archive, download.url)
             archive.unlink()
 
-    return build_once(files.cache_dir("datasets") / name, fill)
+    return _cached(name, fill)
 
 
 def fetch_from_hub(name: str, repository: str, patterns: Sequence[str]) -> Path:
@@ -73,47 +73,74 @@ def fetch_from_hub(name: str, repository: str, patterns: Sequence[str]) -> Path:
                 repository, repo_type="dataset", allow_patterns=list(patterns), local_dir=folder
             )
         except Exception as error:  # The hub's errors share no base class across its releases.
-            cause = str(error).strip().partition("\n")[0]
-            raise UserError(f"Downloading {repository} failed: {cause} {_MEND}") from error
+            raise _failure(repository, error) from error
         for pattern in patterns:
             if not any(folder.glob(pattern)):
                 raise UserError(f"Downloading {repository} gave no {pattern}. {_MEND}")
 
+    return _cached(name, fill)
+
+
+def _cached(name: str, fill: Callable[[Path], object]) -> Path:
+    # A cache that cannot be written, as in a container's image, may still hold the data.
+    with contextlib.suppress(OSError, RuntimeError):
+        if (folder := files.cache_home() / "datasets" / name).is_dir():
+            return folder
     return build_once(files.cache_dir("datasets") / name, fill)
 
 
-def _fetch(download: Download, target: Path) -> None:
-    url, digest = download.url, hashlib.new(download.algorithm, usedforsecurity=False)
-    log.info("Downloading %s", url)
-    # Some hosts refuse Python's default agent.
-    request = urllib.request.Request(url, headers={"User-Agent": "bier_jax"})
+def _fetch(download: Download, folder: Path) -> Path:
+    import pooch
+
+    downloader = pooch.HTTPDownloader(
+        sys.stderr.isatty(), _BLOCK_BYTES, headers=_HEADERS, timeout=_TIMEOUT_SECONDS
+    )
+    checksum = f"{download.algorithm}:{download.checksum}"
     try:
-        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as reply:
-            expected = int(reply.headers.get("Content-Length", 0))
-            progress = tqdm(total=expected or None, unit="B", unit_scale=True, disable=None)
-            with progress, target.open("wb") as file:
-                while block := reply.read(_BLOCK_BYTES):
-                    file.write(block)
-                    digest.update(block)
-                    progress.update(len(block))
-    except (OSError, http.client.HTTPException) as error:
-        raise UserError(f"Downloading {url} failed: {error}. {_MEND}") from error
-    if (received := target.stat().st_size) < expected:
-        raise UserError(f"Downloading {url} stopped at {received:,} of {expected:,} bytes. {_MEND}")
-    if digest.hexdigest() != download.checksum:
-        raise UserError(
-            f"{url} has the checksum {digest.hexdigest()}, not {download.checksum}. {_MEND}"
-        )
+        return Path(pooch.retrieve(download.url, checksum, path=folder, downloader=downloader))
+    except (OSError, ValueError) as error:
+        raise _failure(download.url, error) from error
 
 
-def _unpack(archive: Path, folder: Path, url: str) -> None:
+def _unpack(archive: Path, url: str) -> None:
+    import pooch
+
     try:
-        if url.endswith(".zip"):
-            with zipfile.ZipFile(archive) as zipped:
-                zipped.extractall(folder)
-        else:
-            with tarfile.open(archive) as tar:
-                tar.extractall(folder, filter="data")
+        if not url.endswith(".zip"):
+            _check_members(archive)
+        unpack = pooch.Unzip if url.endswith(".zip") else pooch.Untar
+        unpack(extract_dir=".")(str(archive), "download", None)
     except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"Unpacking {url} failed: {cause}. {_MEND}") from error
+        raise UserError(f"Unpacking {url} failed: {_first_line(error)}. {_MEND}") from error
+
+
+def _check_members(archive: Path) -> None:
+    """Before Python 3.12, pooch lets a tar file write anywhere. A zip file never can."""
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            path = PureWindowsPath(member.name)  # It knows both kinds of slash.
+            if path.anchor or ".." in path.parts or not (member.isfile() or member.isdir()):
+                raise tarfile.TarError(f"{member.name!r} is not a plain file inside its folder")
+
+
+def _failure(source: str, error: Exception) -> Exception:
+    """A `ConnectionError` if the same request may succeed later, which launchers then retry."""
+    kind = ConnectionError if _may_pass(error) else UserError
+    return kind(f"Downloading {source} failed: {_first_line(error)}. {_MEND}")
+
+
+def _may_pass(error: BaseException) -> bool:
+    if (response := getattr(error, "response", None)) is not None:
+        return response.status_code >= 500 or response.status_code in _BUSY_STATUSES
+    if isinstance(error, ConnectionError | TimeoutError):
+        return True
+    if error.__cause__ and hasattr(
+        error.__cause__, "response"
+    ):  # The hub wraps its server's reply.
+        return _may_pass(error.__cause__)
+    # What is left is the network's, but for a wrong checksum or address, or a fault of the disk.
+    return not (isinstance(error, ValueError) or getattr(error, "errno", None))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")

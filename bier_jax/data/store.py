@@ -26,7 +26,8 @@ from bier_jax.errors import UserError, unknown
 
 log = logging.getLogger(__name__)
 
-MODES = ("auto", "device", "disk", "stream")
+_PLACES = ("device", "disk", "stream")
+MODES = ("auto", *_PLACES)
 _SHARE_OF_FREE_DISK = 0.5
 _BATCHES_AHEAD = 3
 
@@ -35,7 +36,6 @@ _BATCHES_AHEAD = 3
 class Store:
     """Pixels by record index: the same in every mode, and zero for a broken image."""
 
-    mode: str
     records: Records
     geometry: Geometry
     survey: Survey
@@ -97,7 +97,7 @@ def open_store(
     geometry: Geometry,
     *,
     mode: str = "auto",
-    device_bytes: int,
+    device_bytes: int = 0,
     share: tuple[int, int] = (0, 1),
     gather: Gather | None = None,
 ) -> Store:
@@ -106,49 +106,51 @@ def open_store(
     Args:
       records: the images.
       geometry: their size and fit.
-      mode: one of `MODES`.
+      mode: what `choose_mode` returned, or "auto" to have it called.
       device_bytes: the most that `auto` puts on the device.
       share: this host's number, and the number of hosts.
       gather: with several hosts, stacks an array from each on a new leading axis.
     """
-    if mode not in MODES:
-        raise unknown("store mode", mode, MODES)
-    shape = (len(records), *geometry.shape)
-    needed = math.prod(shape)
+    if mode not in _PLACES:
+        mode = choose_mode(records, geometry, mode=mode, device_bytes=device_bytes, hosts=share[1])
     fingerprint = records.fingerprint()
-    cache = _cache_folder(records, geometry) / f"{fingerprint}-v{CACHE_VERSION}.npy"
-    reason = "as asked"
-    if mode == "auto":
-        mode, reason = _choose(needed, device_bytes, cache, hosts=share[1])
-    log.info(
-        "Image store: %s (%s). %s images are %s at %s px.",
-        *(mode, reason, f"{len(records):,}", _size_text(needed), geometry.size),
-    )
     pixels: np.ndarray | None = None
     if mode == "device":
-        pixels = np.empty(shape, np.uint8)
+        pixels = np.empty((len(records), *geometry.shape), np.uint8)
         survey = survey_and_decode(records, fingerprint, geometry, pixels.__setitem__)
     elif mode == "disk":
-        pixels, survey = _open_disk_cache(records, geometry, fingerprint, cache)
+        pixels, survey = _open_disk_cache(records, geometry, fingerprint)
     else:
         survey = survey_only(records, fingerprint, share, gather)
-    return Store(mode, records, geometry, survey, pixels)
+    return Store(records, geometry, survey, pixels)
+
+
+def choose_mode(
+    records: Records, geometry: Geometry, *, mode: str, device_bytes: int, hosts: int
+) -> str:
+    """Settles one of `MODES` as "device", "disk" or "stream", and logs why. It touches no image."""
+    if mode not in MODES:
+        raise unknown("store mode", mode, MODES)
+    height, width, channels = geometry.shape
+    needed = len(records) * height * width * channels
+    if mode != "auto":
+        reason = "as asked"
+    elif fits_on_device(needed, device_bytes, hosts):
+        mode, reason = "device", f"within its budget of {_size_text(device_bytes)}"
+    elif hosts > 1:
+        mode, reason = "stream", "each host reads only its part of a batch"
+    elif _disk_has_room(_cache_folder(records, geometry), needed, _SHARE_OF_FREE_DISK):
+        mode, reason = "disk", f"over the device's budget of {_size_text(device_bytes)}"
+    else:
+        mode, reason = "stream", "too large for the device, and for half of the free disk"
+    amount = f"{len(records):,} images are {_size_text(needed)} at {height} x {width} px"
+    log.info("Image store: %s (%s). %s.", mode, reason, amount)
+    return mode
 
 
 def fits_on_device(needed: int, device_bytes: int, hosts: int) -> bool:
     """Whether `auto` keeps this many bytes of pixels on the device."""
     return hosts == 1 and needed <= device_bytes
-
-
-def _choose(needed: int, device_bytes: int, cache: Path, hosts: int) -> tuple[str, str]:
-    if fits_on_device(needed, device_bytes, hosts):
-        return "device", f"within its budget of {_size_text(device_bytes)}"
-    if hosts > 1:
-        return "stream", "each host reads only its part of a batch"
-    room = _room_for(cache)
-    if cache.exists() or needed <= _SHARE_OF_FREE_DISK * room:
-        return "disk", f"over the device's budget of {_size_text(device_bytes)}"
-    return "stream", f"too large for the device, and for {_size_text(room)} of free disk"
 
 
 def _cache_folder(records: Records, geometry: Geometry) -> Path:
@@ -159,25 +161,27 @@ def _cache_folder(records: Records, geometry: Geometry) -> Path:
     return files.cache_dir("pixels") / f"{key}-{height}x{width}-{geometry.fit}-{geometry.resample}"
 
 
-def _room_for(cache: Path) -> int:
-    stale = sum(path.stat().st_size for path in cache.parent.glob("*"))
-    return shutil.disk_usage(files.cache_dir("pixels")).free + stale
+def _disk_has_room(folder: Path, needed: int, share: float = 1) -> bool:
+    held = sum(path.stat().st_size for path in folder.glob("*"))
+    return needed <= max(held, share * (shutil.disk_usage(folder.parent).free + held))
 
 
 def _open_disk_cache(
-    records: Records, geometry: Geometry, fingerprint: str, cache: Path
+    records: Records, geometry: Geometry, fingerprint: str
 ) -> tuple[np.ndarray, Survey]:
-    log.info("The pixel cache is %s; it can be deleted between runs.", cache.parent)
-    with filelock.FileLock(f"{cache.parent}.lock"):
-        if cache.exists():
-            return np.load(cache, mmap_mode="r"), survey_only(records, fingerprint)
-        shape = (len(records), *geometry.shape)
-        if math.prod(shape) > _room_for(cache):
+    folder, shape = _cache_folder(records, geometry), (len(records), *geometry.shape)
+    cache = folder / f"{fingerprint}-v{CACHE_VERSION}.npy"
+    log.info("The pixel cache is %s; it can be deleted between runs.", folder)
+    with filelock.FileLock(f"{folder}.lock"):
+        cached = files.read_cached(cache, lambda path: np.load(path, mmap_mode="r").reshape(shape))
+        if cached is not None:
+            return cached, survey_only(records, fingerprint)
+        if not _disk_has_room(folder, math.prod(shape)):
             raise UserError(
                 f"The pixel cache needs {_size_text(math.prod(shape))}, more than is free in "
-                f"{cache.parent.parent}. Set BIER_CACHE to a larger disk, or use the stream store."
+                f"{folder.parent}. Set BIER_CACHE to a larger disk, or use the stream store."
             )
-        shutil.rmtree(cache.parent, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
         # Plain writes, since a full disk kills a process that writes through a memory map.
         with files.atomic(cache) as partial, open(partial, "wb") as file:
             header = {"descr": "|u1", "fortran_order": False, "shape": shape}

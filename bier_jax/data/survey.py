@@ -25,7 +25,7 @@ Gather = Callable[[np.ndarray], np.ndarray]
 PixelSink = Callable[[np.ndarray, np.ndarray], object]
 
 # Part of every cache key. Raise it when `decode` changes its pixels or what it refuses.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 # Every byte is still decoded, so this finds what a full decode would, at JPEG's smallest scale.
 _CHECK_ONLY = Geometry(1)
 
@@ -53,7 +53,7 @@ def survey_only(
 ) -> Survey:
     """The cached survey, or a new one. With several hosts, each calls `gather` exactly once."""
     host, hosts = share
-    cached = _load(records, fingerprint)
+    cached = files.read_cached(_cache_file(fingerprint), lambda path: _load(records, path))
     mine = np.arange(host, len(records), hosts)
     digests, broken = (cached.digests[mine], cached.broken) if cached else _scan(records, mine)
     if hosts > 1:
@@ -120,10 +120,7 @@ def _save(survey: Survey, fingerprint: str) -> Survey:
     return survey
 
 
-def _load(records: Records, fingerprint: str) -> Survey | None:
-    path = _cache_file(fingerprint)
-    if not path.exists():
-        return None
-    with np.load(path) as saved:
+def _load(records: Records, path: Path) -> Survey:
+    with path.open("rb") as file, np.load(file) as saved:
         broken = dict(zip(saved["broken"].tolist(), saved["reasons"].tolist(), strict=True))
-        return _survey(records, saved["digests"], broken)
+        return _survey(records, saved["digests"].reshape(len(records), DIGEST_BYTES), broken)

@@ -13,7 +13,7 @@ from bier_jax.data.batches import decode_batches, map_ahead
 from bier_jax.data.decode import BrokenImage, Geometry
 from bier_jax.data.records import Records
 from bier_jax.data.sources import list_images
-from bier_jax.data.store import open_store
+from bier_jax.data.store import choose_mode, open_store
 from bier_jax.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -88,14 +88,21 @@ def test_an_image_that_breaks_during_a_run_stops_it(photos):
 def test_auto_chooses_by_size(photos, monkeypatch, caplog):
     needed = 21 * 16 * 16 * 3
     caplog.set_level("INFO")
-    assert opened(photos, device_bytes=needed).mode == "device"
+    records = list_images([str(photos)])
+    forbid_reading(monkeypatch)
+
+    def chosen(device_bytes=0, mode="auto", hosts=1):
+        return choose_mode(records, GEOMETRY, mode=mode, device_bytes=device_bytes, hosts=hosts)
+
+    assert chosen(needed) == "device"
+    assert chosen(needed, hosts=2) == chosen(needed, mode="stream") == "stream"
     assert "Image store: device" in caplog.text
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=needed - 1))
-        assert opened(photos).mode == "stream"
+        assert chosen() == "stream"
         with pytest.raises(UserError, match="BIER_CACHE"):
             opened(photos, "disk")
-    assert opened(photos, device_bytes=needed - 1).mode == "disk"
+    assert chosen(needed - 1) == "disk"
 
 
 @pytest.mark.parametrize("mode", ["disk", "stream"])
@@ -119,6 +126,28 @@ def test_the_cache_is_rebuilt_when_images_are_added_or_changed(photos, write_ima
     np.testing.assert_array_equal(images.pixels, centres(photos))
     assert len(seen | {images.survey.content_id}) == 3
     assert len(list(cache.glob("pixels/*/*"))) == 1
+
+
+@pytest.mark.parametrize("kind", ["pixels/*/*", "surveys/*"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda _: b"", lambda data: data[:-99], lambda data: data[:60], lambda data: data[::-1]],
+)
+def test_a_damaged_cache_is_rebuilt(photos, cache, monkeypatch, kind, damage):
+    content_id = opened(photos, "disk").survey.content_id
+    (path,) = cache.glob(kind)
+    path.write_bytes(damage(path.read_bytes()))
+    for _ in range(2):
+        images = opened(photos, "disk")
+        np.testing.assert_array_equal(images.pixels, centres(photos))
+        assert images.survey.content_id == content_id
+        forbid_reading(monkeypatch)
+
+
+@pytest.mark.parametrize("mode", ["auto", *MODES])
+def test_a_store_needs_no_writable_cache(photos, monkeypatch, mode):
+    monkeypatch.setenv("BIER_CACHE", str(photos / "a" / "0.png"))
+    np.testing.assert_array_equal(opened(photos, mode).take(np.arange(21)), centres(photos))
 
 
 def test_an_interrupted_cache_leaves_nothing(photos, cache, monkeypatch):
@@ -162,7 +191,7 @@ def test_hosts_join_their_surveys_though_one_has_it_cached(photos, tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         for images in pool.map(run, range(4)):
-            assert images.mode == "stream"
+            assert images.pixels is None
             assert (images.survey.content_id, list(images.survey.broken)) == (alone.content_id, [5])
 
 
