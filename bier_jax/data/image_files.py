@@ -16,11 +16,13 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from bier_jax.data.colours import from_array
 
-MEMORY_BUDGET = 2 * 2**30
+MEMORY_BUDGET = 3 * 2**30
 """The bytes that all decoding threads may hold at once, apart from the encoded files."""
 
 # Pillow stores a pixel in 4 bytes, and flattening, turning and cutting each make a copy.
 _BYTES_PER_PIXEL = 16
+# WebP's decoder, floats and 16-bit colour need further copies.
+_BYTES_PER_COSTLY_PIXEL = 24
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _NATIVE_ORDER = sys.byteorder[0].upper()
 
@@ -79,7 +81,8 @@ def loaded(image: ImageFile.ImageFile, data: bytes, shrink: int) -> Iterator[tup
         # Pillow's own decoder for 16-bit PPM would round the low bytes away.
         image.tile = [image.tile[0]._replace(codec_name="raw", args="RGB;16B")]
     deep = _low_byte_tiles(image)
-    per_pixel = _BYTES_PER_PIXEL * (2 if deep else 1)
+    costly = deep or image.format == "WEBP" or image.mode == "F"
+    per_pixel = _BYTES_PER_COSTLY_PIXEL if costly else _BYTES_PER_PIXEL
     # A progressive JPEG holds two bytes for each sample at full size, whatever its scale.
     fixed = 2 * len(image.getbands()) * width * height if image.info.get("progressive") else 0
     least = math.sqrt(per_pixel * width * height / max(MEMORY_BUDGET - fixed, 1))
@@ -136,9 +139,9 @@ def _low_byte_tiles(image: ImageFile.ImageFile) -> list[Any]:
 
 
 def _all_bits(high: Image.Image, data: bytes, low_tiles: list[Any]) -> Image.Image:
-    values = np.asarray(high).astype(np.uint16)
-    if values[..., :3].max() >= 2 ** (14 - 8):
+    if np.max(high.getextrema()[:3]) >= 2 ** (14 - 8):
         return high  # It uses all 16 bits, so the high bytes are the picture.
+    values = np.asarray(high).astype(np.uint16)
     with contextlib.closing(open_encoded(data)) as low:
         low.tile = low_tiles
         _load(low)

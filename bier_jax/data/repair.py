@@ -20,6 +20,9 @@ _COMPARED_SIDE = 2048
 
 def repairs(data: bytes) -> Iterator[bytes]:
     """First a copy that keeps what says which way is up, then one that does not."""
+    if data[4:8] == b"ftyp":  # AVIF and HEIC skip an item of unknown type, and turn without EXIF.
+        yield re.sub(rb"(infe.{8})Exif", rb"\1skip", data, count=1, flags=re.DOTALL)
+        return
     if data.startswith(_PNG):
         strip = _png
     elif data.startswith(b"RIFF") and data[8:16] == b"WEBPVP8X":

@@ -214,10 +214,14 @@ JPEG_KINDS = [{}, {"progressive": True}, {"restart_marker_rows": 1}]
         ("PNG", {}, lambda data: data[:-12] + LONG_TEXT[:50]),
         ("PNG", {}, lambda data: data[:-12]),
         ("WEBP", {"xmp": b"notes" * 20}, lambda data: data[:-30]),
+        ("AVIF", {}, lambda data: data.replace(b"MM\0*", b"junk")),
     ],
 )
 def test_a_flaw_outside_the_pixels_costs_nothing(file_format, options, spoil):
-    data = encoded(Image.fromarray(noise(48, 64)), file_format, exif=exif_with(6), **options)
+    exif = exif_with(6)
+    exif[0x0131] = "a program"
+    data = encoded(Image.fromarray(noise(48, 64)), file_format, exif=exif, **options)
+    assert spoil(data) != data
     for geometry in (Geometry(48), Geometry(4)):
         np.testing.assert_array_equal(decode(spoil(data), geometry), decode(data, geometry))
     with pytest.raises(BrokenImage, match="outside its 48 x 64"):
@@ -270,11 +274,11 @@ def test_pillows_limit_on_pixels_is_neither_used_nor_changed(monkeypatch, file_f
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("side", [12_000, 60_000])
+@pytest.mark.parametrize("side", [15_000, 60_000])
 def test_what_cannot_fit_is_refused_from_its_header(side):
     data = encoded(Image.new("L", (1, 1)))
     header = png_chunk(b"IHDR", struct.pack(">II", side, side) + data[24:29])
-    with pytest.raises(BrokenImage, match=r"more than the 2 GiB .* shrink it"):
+    with pytest.raises(BrokenImage, match=r"more than the 3 GiB .* shrink it"):
         decode(data[:8] + header + data[33:], Geometry(4))
 
 
