@@ -7,11 +7,12 @@ import re
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from bier_jax.data.duplicates import content_groups, report_identical
 from bier_jax.data.records import Dataset, Records, Role
 from bier_jax.data.survey import Survey
-from bier_jax.data.tasks import Task, final_tasks, task_for
+from bier_jax.data.tasks import Task, final_tasks, first_in_group, task_for
 from bier_jax.errors import UserError
 
 __all__ = ["Splits", "Task", "likely_training_rows", "make_splits"]
@@ -46,27 +47,29 @@ def make_splits(
     """
     records = dataset.records
     notes: dict[str, Any] = {}
-    labels, groups = records.labels, content_groups(records, survey)
+    labels, copies = records.labels, content_groups(records, survey)
     roles, by_class = _assign_roles(
-        records, _skip_broken(dataset, survey), groups, notes, validation_share, seed, adjacent
+        records, _skip_broken(dataset, survey), copies, notes, validation_share, seed, adjacent
     )
+    notes |= _groups_across_parts(records, roles)
     for key, note in notes.items():
         log.log(logging.INFO if key == "test_source" else logging.WARNING, note)
     train = _having(roles, Role.TRAIN)
-    if len(np.unique(labels[train])) < 2 or not _classes_with_pairs(labels[train]):
+    if len(np.unique(labels[train])) < 2 or len(np.unique(labels[train])) == len(train):
         raise UserError(
             f"The training part has {len(train)} images in {len(np.unique(labels[train]))} "
             "classes. Training needs at least 2 classes, and a class with 2 images."
         )
-    has_validation = _having(roles, Role.VALIDATION).size > 0
-    validation = task_for(Role.VALIDATION, labels, roles) if has_validation else None
-    tests = final_tasks(labels, roles)
+    validation = None
+    if _having(roles, Role.VALIDATION).size:
+        validation = task_for(Role.VALIDATION, labels, roles, groups=records.groups)
+    tests = final_tasks(labels, roles, groups=records.groups)
     notes = {
         "split": "by class" if by_class else "by image",
         **notes,
         **_counts(labels, roles, by_class),
         "broken_images": [str(records.paths[index]) for index in sorted(survey.broken)],
-        "identical_files": report_identical(records, groups, roles),
+        "identical_files": report_identical(records, copies, roles),
     }
     return Splits(train, validation, tests, notes, np.flatnonzero(roles))
 
@@ -75,15 +78,15 @@ def likely_training_rows(
     records: Records, *, validation_share: float, seed: int, adjacent: bool = False
 ) -> np.ndarray:
     """The training part if no image proves broken or a copy, known before any is read."""
-    usable, groups = np.ones(len(records), bool), np.arange(len(records))
-    roles, _ = _assign_roles(records, usable, groups, {}, validation_share, seed, adjacent)
+    usable, copies = np.ones(len(records), bool), np.arange(len(records))
+    roles, _ = _assign_roles(records, usable, copies, {}, validation_share, seed, adjacent)
     return _having(roles, Role.TRAIN)
 
 
 def _assign_roles(
     records: Records,
     usable: np.ndarray,
-    groups: np.ndarray,
+    copies: np.ndarray,
     notes: dict[str, Any],
     validation_share: float,
     seed: int,
@@ -96,7 +99,7 @@ def _assign_roles(
     roles = np.where(usable, records.roles, 0).astype(np.uint8)
     if not records.has(Role.TEST | Role.VALIDATION).any():
         roles[usable] = Role.TRAIN
-        roles[_choose_test(np.flatnonzero(usable), labels, groups, notes)] = Role.TEST
+        roles[_choose_test(np.flatnonzero(usable), records, copies, notes=notes)] = Role.TEST
     elif not records.has(Role.TEST).any():
         notes["test_source"] = "The data names no test part, so its validation part is the test."
         roles[_having(roles, Role.VALIDATION)] ^= int(Role.VALIDATION | Role.TEST)
@@ -108,9 +111,9 @@ def _assign_roles(
     elif not _having(roles, Role.VALIDATION).size:
         if by_class:
             hold_out = _hold_out_adjacent_classes if adjacent else _hold_out_classes
-            held = hold_out(train, labels, validation_share, seed)
+            held = hold_out(train, records, validation_share, seed)
         else:
-            held = _hold_out_images(train, labels, groups, validation_share, seed)
+            held = _hold_out_images(train, records, copies, validation_share, seed)
         roles[held] = Role.VALIDATION
         if not held.size:
             notes["no_validation"] = "There is too little training data to hold any out."
@@ -143,28 +146,31 @@ def _skip_broken(dataset: Dataset, survey: Survey) -> np.ndarray:
 
 
 def _choose_test(
-    pool: np.ndarray, labels: np.ndarray, groups: np.ndarray, notes: dict[str, Any]
+    pool: np.ndarray, records: Records, copies: np.ndarray, *, notes: dict[str, Any]
 ) -> np.ndarray:
-    classes = len(_classes_with_pairs(labels[pool]))
+    classes = len(_scorable_classes(records.take(pool)))
+    grouped = "" if records.groups is None else " The images of one group count as one."
     if classes >= MIN_CLASSES_TO_SPLIT_BY_CLASS:
-        return _hold_out_classes(pool, labels, TEST_SHARE, seed=None)
-    test = _hold_out_images(pool, labels, groups, TEST_SHARE, seed=None)
+        return _hold_out_classes(pool, records, TEST_SHARE, seed=None)
+    test = _hold_out_images(pool, records, copies, TEST_SHARE, seed=None)
     if not test.size:
         raise UserError(
-            f"{len(pool)} images in {len(np.unique(labels[pool]))} classes are too few to train "
-            "on and score. Give at least 2 classes of 4 different images each, or "
-            f"{MIN_CLASSES_TO_SPLIT_BY_CLASS} classes of 2."
+            f"{len(pool)} images in {len(np.unique(records.labels[pool]))} classes are too few to "
+            "train on and score. Give at least 2 classes of 4 different images each, or "
+            f"{MIN_CLASSES_TO_SPLIT_BY_CLASS} classes of 2.{grouped}"
         )
     notes["split_reason"] = (
         f"Only {classes} classes have two images or more, and a split by class needs "
         f"{MIN_CLASSES_TO_SPLIT_BY_CLASS}. The split is by image, so the score is for new images "
-        "of known classes."
+        f"of known classes.{grouped}"
     )
     return test
 
 
-def _classes_with_pairs(labels: np.ndarray) -> list[str]:
-    names, sizes = np.unique(labels, return_counts=True)
+def _scorable_classes(records: Records) -> list[str]:
+    """The classes in which an image has another to find, outside its own group."""
+    distinct = np.unique(first_in_group(records.labels, records.groups))
+    names, sizes = np.unique(records.labels[distinct], return_counts=True)
     return names[sizes > 1].tolist()
 
 
@@ -174,30 +180,30 @@ def _held_out_count(total: int, share: float) -> int:
 
 
 def _hold_out_classes(
-    pool: np.ndarray, labels: np.ndarray, share: float, seed: int | None
+    pool: np.ndarray, records: Records, share: float, seed: int | None
 ) -> np.ndarray:
     """The images of a share of the classes. Classes of one image cannot be scored, and stay."""
     # Ordering by a hash keeps most classes on their side when others are added.
     names = sorted(
-        _classes_with_pairs(labels[pool]),
+        _scorable_classes(records.take(pool)),
         key=lambda name: hashlib.sha256(ascii((seed, name)).encode()).digest(),
     )
     held = set(names[: _held_out_count(len(names), share)])
-    return pool[[label in held for label in labels[pool].tolist()]]
+    return pool[[label in held for label in records.labels[pool].tolist()]]
 
 
 def _hold_out_adjacent_classes(
-    pool: np.ndarray, labels: np.ndarray, share: float, seed: int
+    pool: np.ndarray, records: Records, share: float, seed: int
 ) -> np.ndarray:
     """The images of the last share of the classes, or of the share `seed` places before it.
 
     Related classes, such as one make's cars, tend to be neighbours. Holding them out together
     shows overfitting that validating on a training class's close relatives would hide.
     """
-    names = sorted(_classes_with_pairs(labels[pool]), key=_numbers_by_value, reverse=True)
+    names = sorted(_scorable_classes(records.take(pool)), key=_numbers_by_value, reverse=True)
     count = _held_out_count(len(names), share)
     held = {names[place % len(names)] for place in range(seed * count, (seed + 1) * count)}
-    return pool[[label in held for label in labels[pool].tolist()]]
+    return pool[[label in held for label in records.labels[pool].tolist()]]
 
 
 def _numbers_by_value(name: str) -> str:
@@ -205,17 +211,41 @@ def _numbers_by_value(name: str) -> str:
 
 
 def _hold_out_images(
-    pool: np.ndarray, labels: np.ndarray, groups: np.ndarray, share: float, seed: int | None
+    pool: np.ndarray, records: Records, copies: np.ndarray, share: float, seed: int | None
 ) -> np.ndarray:
-    """A share of each class's images, identical files together; none unless 2 classes give some."""
-    distinct = pool[np.unique(groups[pool], return_index=True)[1]]
+    """A share of each class's images, in whole units; none unless 2 classes give some."""
+    labels, units = records.labels, _units(records, copies)
+    distinct = pool[np.unique(units[pool], return_index=True)[1]]
     shuffled = np.random.default_rng([0] if seed is None else [1, seed]).permutation(distinct)
     by_label = shuffled[np.argsort(labels[shuffled], kind="stable")]
     classes = np.split(by_label, np.unique(labels[by_label], return_index=True)[1][1:])
     held = [members[: _held_out_count(len(members), share)] for members in classes]
     if sum(len(members) > 0 for members in held) < 2:
         return pool[:0]
-    return pool[np.isin(groups[pool], groups[np.concatenate(held)])]
+    return pool[np.isin(units[pool], units[np.concatenate(held)])]
+
+
+def _units(records: Records, copies: np.ndarray) -> np.ndarray:
+    """Numbers the sets of images that stay on one side: identical files, and a class's group."""
+    if records.groups is None:
+        return copies
+    count = len(records)
+    linked = np.concatenate([copies, first_in_group(records.labels, records.groups)])
+    edges = np.tile(np.arange(count), 2), linked
+    graph = sparse.coo_array((np.ones(2 * count), edges), shape=(count, count))
+    return sparse.csgraph.connected_components(graph, directed=False)[1]
+
+
+def _groups_across_parts(records: Records, roles: np.ndarray) -> dict[str, str]:
+    """A note if the data's own split divides a group, which none of ours does."""
+    firsts = first_in_group(records.labels, records.groups)
+    trained, scored = (_having(roles, role) for role in (Role.TRAIN, Role.VALIDATION | Role.TEST))
+    count = np.isin(firsts[scored], firsts[trained]).sum()
+    note = (
+        f"The data's own split puts {count} scored images in the same class and group as a "
+        "training image, which inflates the score."
+    )
+    return {"groups_across_parts": note} if count else {}
 
 
 def _counts(labels: np.ndarray, roles: np.ndarray, by_class: bool) -> dict[str, int]:

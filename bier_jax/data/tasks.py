@@ -19,7 +19,19 @@ class Task:
     gallery: np.ndarray | None
 
 
-def task_for(part: Role, labels: np.ndarray, roles: np.ndarray) -> Task:
+def first_in_group(labels: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """For each image, the index of the first of its class and group; its own if it has no group."""
+    own = np.arange(len(labels))
+    if groups is None:
+        return own
+    classes, names = (np.unique(column, return_inverse=True)[1] for column in (labels, groups))
+    _, first, pair = np.unique(classes * len(own) + names, return_index=True, return_inverse=True)
+    return np.where(groups == "", own, first[pair])
+
+
+def task_for(
+    part: Role, labels: np.ndarray, roles: np.ndarray, *, groups: np.ndarray | None = None
+) -> Task:
     """The task made of the images that have the role `part`."""
     name = str(part.name).lower()
     members = np.flatnonzero(roles & int(part))
@@ -31,7 +43,7 @@ def task_for(part: Role, labels: np.ndarray, roles: np.ndarray) -> Task:
     has_match = sizes[classes] > 1
     # An image alone in its class is never a query, so it may be marked as gallery only.
     if is_gallery.all() and is_query.any() and is_query[has_match].all():
-        task, scorable = Task(members, None), has_match.any()
+        task = Task(members, None)
     elif (is_query & is_gallery).any():
         raise UserError(
             f"Some {name} images are both query and gallery, and others only one of the two. "
@@ -39,16 +51,26 @@ def task_for(part: Role, labels: np.ndarray, roles: np.ndarray) -> Task:
         )
     else:
         task = Task(members[is_query], members[is_gallery])
-        scorable = np.isin(classes[is_query], classes[is_gallery]).any()
-    if not scorable:
+    of_class = np.bincount(classes[is_gallery], minlength=len(sizes))[classes]
+    if not (of_class > is_gallery)[is_query].any():
         raise UserError(
             f"No {name} query has another image of its class to find. "
             "Give scored classes two images or more, in both query and gallery if those are marked."
         )
+    firsts = first_in_group(labels, groups)[members]
+    of_group = np.bincount(firsts[is_gallery], minlength=len(labels))[firsts]
+    if not (of_class > of_group)[is_query].any():
+        raise UserError(
+            f"No {name} query has an image of its class to find outside its own group. Give "
+            "scored classes two groups or more, or if the groups are not near copies, such as "
+            "one clip's frames, rename their column."
+        )
     return task
 
 
-def final_tasks(labels: np.ndarray, roles: np.ndarray) -> dict[str, tuple[Task, ...]]:
+def final_tasks(
+    labels: np.ndarray, roles: np.ndarray, *, groups: np.ndarray | None = None
+) -> dict[str, tuple[Task, ...]]:
     """The named test tasks, headline first. The scores of a tuple's tasks are averaged."""
     tasks: dict[str, tuple[Task, ...]] = {}
     for name, role in _LISTS.items():
@@ -56,7 +78,7 @@ def final_tasks(labels: np.ndarray, roles: np.ndarray) -> dict[str, tuple[Task, 
             members = task_for(role, labels, roles).queries
             tasks[f"{name}_all_others"] = (Task(members, None),)
             tasks[f"{name}_one_per_class"] = _one_per_class(members, labels)
-    return tasks or {"test": (task_for(Role.TEST, labels, roles),)}
+    return tasks or {"test": (task_for(Role.TEST, labels, roles, groups=groups),)}
 
 
 def _one_per_class(members: np.ndarray, labels: np.ndarray) -> tuple[Task, ...]:

@@ -12,10 +12,22 @@ TRAIN, VALIDATION, TEST = Role.TRAIN, Role.VALIDATION, Role.TEST
 QUERY, GALLERY = TEST | Role.QUERY, TEST | Role.GALLERY
 
 
-def split(labels, roles=None, *, contents=None, broken=(), benchmark=False, share=0.2, **which):
+def split(
+    labels,
+    roles=None,
+    *,
+    contents=None,
+    groups=None,
+    broken=(),
+    benchmark=False,
+    share=0.2,
+    **which,
+):
     """Splits images named by their index. Equal `contents` stand for identical files."""
     count = len(labels)
-    records = make_records([f"{index}.jpg" for index in range(count)], list(labels), roles=roles)
+    records = make_records(
+        [f"{index}.jpg" for index in range(count)], list(labels), roles=roles, groups=groups
+    )
     digests = np.ones((count, 4), np.uint32)
     digests[:, 0] = range(count) if contents is None else contents
     survey = Survey({index: f"{index}.jpg is bad." for index in broken}, digests.view(np.uint8), "")
@@ -79,6 +91,37 @@ def test_identical_files_stay_together_in_an_image_split():
         set(contents[part]) for part in parts(split(np.repeat(range(3), 40), contents=contents))
     )
     assert not (train & validation or train & test or validation & test)
+
+
+def test_a_classs_group_stays_together_and_with_its_identical_files():
+    labels, clips = np.repeat(range(3), 48), np.arange(144) // 3
+    contents = np.arange(144)
+    contents[3::6] = contents[2::6]  # Each even clip ends on the frame that starts the next.
+    # Every class uses the same names for its clips.
+    found = parts(split(labels, groups=clips % 16, contents=contents))
+    train, validation, test = (set(clips[part] // 2) for part in found)
+    assert not (train & validation or train & test or validation & test)
+    assert [np.bincount(labels[part]).tolist() for part in found] == [[24] * 3, [12] * 3, [12] * 3]
+
+
+def test_classes_of_one_group_are_never_held_out():
+    groups = [*"ab" * 20, *"c" * 200]
+    splits = split(np.repeat(range(120), 2), groups=groups)
+    assert set(range(40, 240)) <= set(splits.train.tolist())
+
+
+def test_groups_that_leave_nothing_to_find_are_refused():
+    with pytest.raises(UserError, match="one group count as one"):
+        split("aaaabbbb", groups=list("xxyyxxyy"))
+    for scored in ([TEST] * 4, [QUERY, GALLERY] * 2):
+        with pytest.raises(UserError, match="outside its own group"):
+            split("aabbccdd", [TRAIN] * 4 + scored, groups=list("xxxxxxxx"))
+        assert split("aabbccdd", [TRAIN] * 4 + scored, groups=[*"xxxxxx", "", ""]).tests
+
+
+def test_a_group_that_the_datas_own_split_divides_is_counted():
+    notes = split("aabbaabb", [TRAIN] * 4 + [TEST] * 4, groups=list("xxyyxyzw")).notes
+    assert "puts 1 scored" in notes["groups_across_parts"]
 
 
 def test_no_validation_is_held_out_at_share_zero_or_from_too_little():
