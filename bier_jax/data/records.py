@@ -142,6 +142,22 @@ def make_records(
     )
 
 
+def concatenate(parts: Sequence[Records]) -> Records:
+    """The records of image files, end to end."""
+    boxes = np.concatenate(
+        [np.full((len(part), 4), np.nan) if part.boxes is None else part.boxes for part in parts]
+    )
+    return make_records(
+        np.concatenate([part.paths for part in parts]),
+        np.concatenate([part.labels for part in parts]),
+        boxes=None if np.isnan(boxes).all() else boxes,
+        roles=np.concatenate([part.roles for part in parts]),
+        groups=np.concatenate(
+            [np.full(len(part), "") if part.groups is None else part.groups for part in parts]
+        ),
+    )
+
+
 def file_stamp(path: str | os.PathLike[str]) -> str:
     """Text that changes when the file does, even if a copying tool keeps its size and date."""
     try:

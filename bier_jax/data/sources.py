@@ -1,22 +1,23 @@
 """From a layout's name and a path to a data set."""
 
 import dataclasses
-import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from bier_jax.data.download import Download, fetch_archives, fetch_from_hub
 from bier_jax.data.layouts import cars, cub, demo, inshop, omniglot, sop, tfds, vehicleid
+from bier_jax.data.layouts.arguments import read_arguments
 from bier_jax.data.layouts.benchmark import log_differences
-from bier_jax.data.layouts.folder import read_folder
+from bier_jax.data.layouts.folder import log_unlabelled, read_folder
 from bier_jax.data.layouts.manifest import MANIFEST_SUFFIXES, read_manifest
-from bier_jax.data.records import DEFAULT_KS, Dataset, Records, make_records
+from bier_jax.data.layouts.walk import walk_images
+from bier_jax.data.records import DEFAULT_KS, Dataset, Records, Role
+from bier_jax.data.tables import refuse_other_table
 from bier_jax.errors import UserError, look_up
-
-log = logging.getLogger(__name__)
 
 _CUB_ARCHIVE = Download(
     "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",
@@ -41,23 +42,30 @@ class Layout:
 
 def _read_own_data(root: Path) -> Dataset:
     if root.is_dir():
-        records = read_folder(root)
+        records, notes = _read_class_folders(root)
     elif root.suffix.lower() in MANIFEST_SUFFIXES:
-        records = read_manifest(root, need_labels=True)
+        records, notes = read_manifest(root, need_labels=True)
     else:
+        refuse_other_table(root)
         raise UserError(f"{root} is neither a folder nor a CSV file. Unpack it, or save it as CSV.")
     protocol = "whole" if records.boxes is None else "cropped"
-    notes = {"dataset": "folder", "benchmark": False, "protocol": protocol}
-    loose = records.labels == ""
-    if loose.all():
+    notes = {"dataset": "folder", "benchmark": False, "protocol": protocol, **notes}
+    return Dataset(records, DEFAULT_KS, notes)
+
+
+def _read_class_folders(root: Path) -> tuple[Records, dict[str, Any]]:
+    listing = walk_images(root)
+    passed_over = listing.report()
+    if not listing.paths:
+        raise UserError(f"There are no images in or below {root}. Check the path.")
+    records, notes = read_folder(listing)
+    if (records.labels == "").all():
         raise UserError(
             f"The images in {root} are in no class folders. Put each class in a folder of its "
             "own, or set data.root to a CSV file with the columns path and label."
         )
-    if loose.any():
-        notes["images_outside_class_folders"] = count = int(loose.sum())
-        log.warning("Ignoring %d images in no class folder: %s", count, records.paths[loose][0])
-    return Dataset(records.take(~loose), DEFAULT_KS, notes)
+    log_unlabelled(records, notes, fate="left out")
+    return records.take(records.labels != ""), notes | passed_over
 
 
 FILE_LAYOUTS = {
@@ -109,45 +117,30 @@ def read_dataset(layout: str, root: str, *, crop_to_box: bool = False, name: str
 
 def list_images(paths: Sequence[str]) -> Records:
     """The images in these files, folders and manifests, in the order given, each once."""
-    parts = [_list_one(os.path.expanduser(path), name_class=len(paths) > 1) for path in paths]
-    if not parts:
+    paths = [os.path.expanduser(path) for path in paths]
+    if not paths:
         raise UserError("No images were given. Name image files, folders or a CSV manifest.")
-    if len(parts) == 1:
-        return parts[0]
-    if any(part.archive is not None for part in parts):
-        raise UserError("A TFDS data set cannot be mixed with other paths. Give it alone.")
-    boxes = np.concatenate(
-        [np.full((len(part), 4), np.nan) if part.boxes is None else part.boxes for part in parts]
-    )
-    records = make_records(
-        np.concatenate([part.paths for part in parts]),
-        np.concatenate([part.labels for part in parts]),
-        boxes=None if np.isnan(boxes).all() else boxes,
-        roles=np.concatenate([part.roles for part in parts]),
-        groups=np.concatenate(
-            [np.full(len(part), "") if part.groups is None else part.groups for part in parts]
-        ),
-    )
-    first: dict[object, int] = {}
-    for index, path in enumerate(records.paths.tolist()):
-        first.setdefault((os.path.abspath(path), records.box(index)), index)
-    return records.take(list(first.values()))
+    for path in paths:
+        if not os.path.isfile(path) and (folder := tfds.find_version_folder(path)):
+            if len(paths) > 1:
+                raise UserError("A TFDS data set cannot be mixed with other paths. Give it alone.")
+            return tfds.read_version_folder(folder).records
+        if not os.path.lexists(path):
+            raise UserError(f"{path} does not exist. Name an image, a folder or a CSV manifest.")
+    return read_arguments(paths)
 
 
-def _list_one(path: str, name_class: bool) -> Records:
-    if os.path.isfile(path):
-        if path.lower().endswith(MANIFEST_SUFFIXES):
-            return read_manifest(Path(path), need_labels=False)
-        return make_records([path])
-    if folder := tfds.find_version_folder(path):
-        return tfds.read_version_folder(folder).records
-    if not os.path.isdir(path):
-        raise UserError(f"{path} does not exist. Name an image, a folder or a CSV manifest.")
-    records = read_folder(Path(path))
-    if name_class and (records.labels == "").all():  # As in `photos/*`, expanded by the shell.
-        label = os.path.basename(os.path.abspath(path))
-        return dataclasses.replace(records, labels=np.full(len(records), label))
-    return records
+def scored_rows(records: Records) -> np.ndarray:
+    """The labelled rows of the test part, else of the validation part, else of all the data.
+
+    Where some of them are marked as only query or only gallery, those with no mark are left out.
+    """
+    labelled = records.labels != ""
+    parts = (labelled & records.has(role) for role in (Role.TEST, Role.VALIDATION))
+    scored = next((part for part in parts if part.any()), labelled)
+    if (records.has(Role.QUERY) != records.has(Role.GALLERY))[scored].any():
+        scored &= records.has(Role.QUERY | Role.GALLERY)
+    return np.flatnonzero(scored)
 
 
 def _local_root(layout: str, root: str) -> Path:

@@ -1,9 +1,11 @@
 """Text tables, however an editor or a spreadsheet saved them."""
 
 import csv
+import decimal
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,7 +23,38 @@ NUMBER = r"[-+]?\d+(?:[.,]\d{0,2}|(?:[.,]\d+)?e[-+]?\d\d?)?"
 IMAGE_NAME = r".+\.(?:jpe?g|png)"
 WORD = r"\S+"
 
+# What spreadsheets, databases, R and pandas write for a missing value, in lower case.
+BLANK = frozenset(
+    ("", "-", "na", "n/a", "<na>", "nan", "none", "null", "(null)", "\\n", "#n/a", "#na")
+) | {"#value!", "#ref!", "#name?", "#div/0!", "#num!", "#null!"}
+# Not 1.000, which may be a thousand, nor 007.
+_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))[.,](?:00?|0{4,})")
+_SCIENTIFIC = re.compile(r"\d[.,]?(\d*)[eE]\+(\d\d)")
+_OTHER_TABLES = {
+    "a spreadsheet": (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers"),
+    "a file of arrays": (".npy", ".npz", ".mat", ".h5", ".hdf5", ".pt", ".pth", ".pkl"),
+    "a table in another format": (".parquet", ".feather", ".arrow", ".json", ".jsonl", ".sqlite"),
+    "an archive": (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"),
+}
+_OTHER_STARTS = {
+    "a spreadsheet": (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"),
+    "a file of arrays": (b"\x93NUMPY",),
+    "a table in another format": (b"PAR1\x15",),
+    "an archive": (b"\x1f\x8b",),
+}
+
 Row = tuple[int, list[str]]
+
+
+def refuse_other_table(path: Path, start: bytes = b"") -> None:
+    """Says what to do with a file that its suffix, or its first bytes, show not to be text."""
+    for kind, suffixes in _OTHER_TABLES.items():
+        if path.suffix.lower() in suffixes or start.startswith(_OTHER_STARTS[kind]):
+            mend = {
+                "an archive": "Unpack it, and give the folder or the CSV file in it",
+                "a file of arrays": "Save images as PNG files, and a list of them as CSV",
+            }.get(kind, "Save it as CSV, with the columns path and label")
+            raise UserError(f"{path} is {kind}, not an image or a CSV file. {mend}.")
 
 
 def read_text(path: Path) -> str:
@@ -32,6 +65,9 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+    refuse_other_table(path, data)
+    if not data:  # The decoder would log a failure.
+        return ""
     return UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
 
 
@@ -60,6 +96,16 @@ def head_rows(text: str, separator: str, path: Path) -> list[list[str]]:
 def to_number(cell: str) -> float:
     """A number written with a decimal point or a decimal comma."""
     return float(cell.replace(",", "."))
+
+
+def to_name(cell: str) -> str:
+    """A label or another name, without what saving the table may have done to it."""
+    name = " ".join(unicodedata.normalize("NFC", cell).split())
+    if name.lower() in BLANK:
+        return ""
+    if (found := _SCIENTIFIC.fullmatch(name)) and len(found[1]) >= int(found[2]):  # No digit lost.
+        name = f"{decimal.Decimal(name.replace(',', '.')).normalize():f}"
+    return found[1] if (found := _WHOLE_NUMBER.fullmatch(name)) else name
 
 
 def to_integer(cell: str) -> int:

@@ -70,6 +70,17 @@ def test_benchmarks_get_their_zero_shot_split(tmp_path, name, label, splits, is_
     assert dataset.notes["benchmark"]
 
 
+@pytest.mark.parametrize("kept", [0, 20, -3])
+def test_a_truncated_cache_of_labels_is_rebuilt(tmp_path, cache, kept):
+    write_stock(tmp_path, "toys", {"train": [1, 2, 3]})
+    read_dataset("tfds", str(tmp_path), name="toys")
+    (saved,) = cache.glob("surveys/*")
+    whole = saved.read_bytes()
+    saved.write_bytes(whole[:kept])
+    assert read_dataset("tfds", str(tmp_path), name="toys").records.labels.tolist() == list("123")
+    assert saved.read_bytes() == whole
+
+
 def test_data_sets_that_cannot_be_used_say_what_to_do(tmp_path):
     with pytest.raises(UserError, match="tfds build toys --file_format=array_record"):
         read_dataset("tfds", str(tmp_path), name="toys")
@@ -90,11 +101,13 @@ def dataset(photos):
     """A cropped benchmark with one broken image."""
     (photos / "b" / "1.png").write_bytes(b"")
     rows = [
-        f"{label}/{n}.png,{label}é,{'train' if label == 'a' else 'test'},{n},1,15,12\n"
+        f"{label}/{n}.png,{label}é,{'train' if label == 'a' else 'test'},{n},1,15,12,g{n}\n"
         for label in "cab"
         for n in range(7)
     ]
-    (photos / "list.csv").write_text("path,label,split,x1,y1,x2,y2\n" + "".join(rows), "utf-8")
+    (photos / "list.csv").write_text(
+        "path,label,split,x1,y1,x2,y2,group\n" + "".join(rows), "utf-8"
+    )
     records = read_dataset("folder", str(photos / "list.csv")).records
     return Dataset(records, (1, 3), {"dataset": "cub", "benchmark": True, "protocol": "cropped"})
 
@@ -107,7 +120,7 @@ def test_prepared_data_is_the_same_data(dataset, tmp_path, monkeypatch):
     for layout, name in (("cub", ""), ("folder", ""), ("tfds", "bier_cub")):
         again = read_dataset(layout, out, crop_to_box=True, name=name)
         assert (again.ks, again.notes) == (dataset.ks, dataset.notes)
-        for column in ("paths", "labels", "boxes", "roles"):
+        for column in ("paths", "labels", "boxes", "roles", "groups"):
             np.testing.assert_array_equal(
                 getattr(again.records, column), getattr(dataset.records, column)
             )

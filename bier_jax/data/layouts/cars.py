@@ -11,7 +11,7 @@ import numpy as np
 from bier_jax import files
 from bier_jax.data.download import build_once
 from bier_jax.data.layouts.benchmark import Benchmark, split_by_class_id
-from bier_jax.data.layouts.folder import walk_images
+from bier_jax.data.layouts.walk import walk_images
 from bier_jax.data.locate import find_file, locate_images, require_file
 from bier_jax.data.records import Box, Dataset, file_stamp, make_records
 from bier_jax.data.tables import IMAGE_NAME, INTEGER, NUMBER, read_columns, to_integer, to_number
@@ -115,7 +115,7 @@ def _read_class_folders(root: Path) -> list[_Car]:
     for half in _HALVES:
         table = require_file(root, f"anno_{half}.csv", mend=OBTAIN)
         folder = require_file(images, half, mend=OBTAIN)
-        on_disk = {os.path.basename(path).lower(): path for path, _ in walk_images(folder)}
+        on_disk = {os.path.basename(path).lower(): path for path in walk_images(folder).paths}
         names, *corners, class_ids = read_columns(
             table, IMAGE_NAME, *[NUMBER] * 4, INTEGER, example="00001.jpg,39,116,569,375,14"
         )

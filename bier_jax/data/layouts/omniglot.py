@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from bier_jax.data.layouts.benchmark import Benchmark
-from bier_jax.data.layouts.folder import walk_images
+from bier_jax.data.layouts.walk import walk_images
 from bier_jax.data.locate import require_file
 from bier_jax.data.records import Dataset, Role, make_records
 from bier_jax.errors import UserError
@@ -21,7 +21,9 @@ def read(root: Path) -> Dataset:
     paths, labels, roles = [], [], []
     for name, role in (("images_background", Role.TRAIN), ("images_evaluation", Role.TEST)):
         folder = require_file(root, name, mend=OBTAIN)
-        drawings = [(path, parents) for path, parents in walk_images(folder) if len(parents) >= 2]
+        listing = walk_images(folder)
+        images = zip(listing.paths, listing.folders, strict=True)
+        drawings = [(path, parents) for path, parents in images if len(parents) >= 2]
         if not drawings:
             raise UserError(f"{folder} holds no <alphabet>/<character>/ images. {OBTAIN}")
         for path, parents in drawings:

@@ -1,5 +1,6 @@
 """TensorFlow Datasets in ArrayRecord files, `bier prepare`'s output among them."""
 
+import contextlib
 import hashlib
 import io
 import os
@@ -149,14 +150,16 @@ def _labels(archive: ArrayRecords) -> np.ndarray:
         )
     stamp = hashlib.sha256(archive.stamp().encode()).hexdigest()[:32]
     cache = files.cache_dir("surveys") / f"{stamp}-labels.npy"
-    if not cache.exists():
-        parts = chunks(np.arange(len(archive)), 256)
-        texts = map_ahead(
-            lambda rows: [archive.text(row, key) for row in rows.tolist()],
-            parts,
-            ahead=2 * thread_count(),
-        )
-        progress = tqdm(texts, "Reading labels", len(parts), leave=False, disable=None)
-        with files.atomic(cache) as partial:
-            np.save(partial, np.array([text for part in progress for text in part], str))
-    return np.load(cache)
+    with contextlib.suppress(OSError, ValueError, EOFError):  # Absent or damaged: read them anew.
+        return np.load(cache)
+    parts = chunks(np.arange(len(archive)), 256)
+    texts = map_ahead(
+        lambda rows: [archive.text(row, key) for row in rows.tolist()],
+        parts,
+        ahead=2 * thread_count(),
+    )
+    progress = tqdm(texts, "Reading labels", len(parts), leave=False, disable=None)
+    labels = np.array([text for part in progress for text in part], str)
+    with files.atomic(cache) as partial:
+        np.save(partial, labels)
+    return labels
