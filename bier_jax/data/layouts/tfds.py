@@ -1,6 +1,5 @@
 """TensorFlow Datasets in ArrayRecord files, `bier prepare`'s output among them."""
 
-import contextlib
 import hashlib
 import io
 import os
@@ -150,8 +149,8 @@ def _labels(archive: ArrayRecords) -> np.ndarray:
         )
     stamp = hashlib.sha256(archive.stamp().encode()).hexdigest()[:32]
     cache = files.cache_dir("surveys") / f"{stamp}-labels.npy"
-    with contextlib.suppress(OSError, ValueError, EOFError):  # Absent or damaged: read them anew.
-        return np.load(cache)
+    if (saved := files.read_cached(cache, np.load)) is not None:
+        return saved
     parts = chunks(np.arange(len(archive)), 256)
     texts = map_ahead(
         lambda rows: [archive.text(row, key) for row in rows.tolist()],
