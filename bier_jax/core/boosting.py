@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bier_jax.core.losses import Loss, binomial_margin
-from bier_jax.core.pairs import Pairs, batch_pairs, count, masked_mean, proxy_pairs
+from bier_jax.core.pairs import Pairs, batch_pairs, check_labels, count, masked_mean, proxy_pairs
 from bier_jax.core.similarity import learner_scores, running_score
 
 
@@ -82,7 +82,8 @@ def boosted_loss(
 
     Args:
         outputs: (N, D) outputs of the last layer, before normalisation.
-        labels: (N,) integer classes.
+        labels: (N,) integer classes, which count from 0 if there are proxies. Other values are an
+            error, or under `jit` make the loss and its gradient NaN.
         proxies: (classes, D) trainable vectors, for a loss on proxies.
         group_sizes: the learners' widths, which sum to D. One group is the plain loss.
         loss: one of `bier_jax.core.losses`, or your own from `pairwise`.
@@ -92,10 +93,11 @@ def boosted_loss(
         raise ValueError("Pass `proxies` for a loss on proxies, and for no other.")
     if rule not in RULES:
         raise ValueError(f"Unknown rule '{rule}'. Choose from: {', '.join(RULES)}.")
+    valid = check_labels(labels, len(outputs), None if proxies is None else len(proxies))
     pairs = batch_pairs(labels) if proxies is None else proxy_pairs(labels, len(proxies))
     scores = learner_scores(outputs, proxies, group_sizes=group_sizes)
     fixed = jax.lax.stop_gradient(scores)
     total = loss.value(scores[0], pairs)
     for m in range(1, len(scores)):
         total += loss.value(scores[m], RULES[rule](fixed[:m], pairs, loss))
-    return total / len(scores)
+    return total * jnp.where(valid, 1.0, jnp.nan) / len(scores)

@@ -112,3 +112,22 @@ def test_triplet_loss_builds_no_batch_cubed_array():
         jnp.ones((size, 9)), jnp.arange(size) // 4, "triplet", "gradient"
     )
     assert program.compile().memory_analysis().temp_size_in_bytes < 40 * 4 * size**2
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("labels", [LABELS[:, None], LABELS[:1], LABELS[:-1], np.eye(8)])
+def test_labels_of_another_shape_are_refused(name, labels):
+    with pytest.raises(ValueError, match=r"labels of shape \(8,\)"):
+        value_and_grad(batch(0), labels, name, "none")
+
+
+@pytest.mark.parametrize(
+    ("name", "label"), [*(("proxy_anchor", bad) for bad in (5, -1, 1.5)), ("binomial", np.nan)]
+)
+def test_a_label_that_names_no_class_is_refused_or_spoils_the_loss(name, label):
+    labels = np.r_[LABELS[:-1], label]
+    with pytest.raises(ValueError, match=f"Each label must be .* not {label}"):
+        loss_of(batch(0), labels, name, "relative")
+    value, gradient = value_and_grad(batch(0), labels, name, "relative")
+    assert np.isnan(value)
+    assert np.isnan(gradient).any()
