@@ -11,12 +11,14 @@ from jax import Array
 
 from bier_jax import files
 from bier_jax.errors import UserError, look_up
+from bier_jax.privacy import shareable
 
 Embed = Callable[[Array], Array]
 _Runner = Callable[[np.ndarray], Any]
 
 _MIN_COSINE = 0.9999
 _CHECKED_BATCH_SIZES = (1, 3)
+_CUT_FROM_SOURCE_PATHS = "jax_hlo_source_file_canonicalization_regex"
 
 
 def _write_onnx(
@@ -39,7 +41,13 @@ def _write_onnx(
 def _write_stablehlo(
     embed: Embed, images: jax.ShapeDtypeStruct, path: epath.Path, metadata: Mapping[str, str]
 ) -> _Runner:
-    exported = jax.export.export(jax.jit(embed), platforms=("cpu", "cuda", "tpu"))(images)
+    # Each operation names its source file, and the folders above that are the user's own.
+    before = jax.config.values[_CUT_FROM_SOURCE_PATHS]
+    jax.config.update(_CUT_FROM_SOURCE_PATHS, r".*[/\\]")
+    try:
+        exported = jax.export.export(jax.jit(embed), platforms=("cpu", "cuda", "tpu"))(images)
+    finally:
+        jax.config.update(_CUT_FROM_SOURCE_PATHS, before)
     path.write_bytes(bytes(exported.serialize()))
     return jax.export.deserialize(bytearray(path.read_bytes())).call
 
@@ -59,7 +67,7 @@ def export(
     `out` is replaced only if the file gives the same vectors as `embed`. ONNX holds `metadata`
     itself. StableHLO has no place for it, so it goes to `out` with ".json" added.
     """
-    write = look_up("export format", format, FORMATS)
+    write, metadata = look_up("export format", format, FORMATS), shareable(metadata)
     (batch,) = jax.export.symbolic_shape("batch")
     height, width = np.broadcast_to(image_size, 2).tolist()
     images = jax.ShapeDtypeStruct((batch, height, width, 3), np.uint8)
@@ -67,7 +75,7 @@ def export(
     with jax.default_matmul_precision("highest"), files.atomic(out) as partial:
         _check(write(embed, images, partial, metadata), embed, _patterns(height, width))
     if format == "stablehlo":
-        files.write_json(f"{os.fspath(out)}.json", dict(metadata))
+        files.write_json(f"{os.fspath(out)}.json", metadata)
 
 
 def _check(exported: _Runner, embed: Embed, images: np.ndarray) -> None:

@@ -1,6 +1,9 @@
+import inspect
 import json
+import os
 import sys
 from functools import partial
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -120,3 +123,17 @@ def test_images_need_not_be_square(tmp_path):
     export(colours, (6, 10), "onnx", tmp_path / "model.onnx", {})
     (images,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").get_inputs()
     assert images.shape[1:] == [6, 10, 3]
+
+
+@pytest.mark.parametrize("format", ["onnx", "stablehlo"])
+def test_a_file_names_no_folder_of_its_maker(format, tmp_path):
+    def embed(images):
+        return nn.softmax(colours(images) / 255)
+
+    settings = dict(jax.config.values)
+    jax.jit(embed)(IMAGES)
+    export(embed, SIZE, format, tmp_path / "model", {"model_id": __file__})
+    written = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    for source in (__file__, jax.__file__, inspect.getfile(export)):
+        assert os.fsencode(Path(source).parents[1]) not in written
+    assert jax.config.values == settings
