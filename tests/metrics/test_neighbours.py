@@ -54,3 +54,21 @@ def test_the_gallery_is_not_copied():
 def test_bad_input_is_named(queries, gallery, k, message):
     with pytest.raises(UserError, match=message):
         nearest(queries, gallery, k)
+
+
+@pytest.mark.parametrize("distinct", [1, 3, 40])
+def test_equal_vectors_tie_exactly_and_come_lowest_row_first(distinct, monkeypatch):
+    monkeypatch.setattr(neighbours, "_GALLERY_BLOCK", 77)
+    rng = np.random.default_rng(0)
+    queries, vectors = rng.normal(size=(3, 515)), rng.normal(size=(distinct, 515))
+    which = rng.integers(distinct, size=301)
+    expected = np.argsort(-(queries @ unit(vectors).T)[:, which], kind="stable")
+    for k in (1, 2, 7, 120, 301):
+        np.testing.assert_array_equal(nearest(queries, vectors[which], k)[1], expected[:, :k])
+
+
+def test_binary_codes_at_one_distance_come_lowest_row_first():
+    codes = np.random.default_rng(0).choice([-1, 1], (400, 24))
+    expected = np.argsort(-codes[:9] @ codes.T, kind="stable")
+    for k in (3, 50, 400):
+        np.testing.assert_array_equal(nearest(codes[:9], codes, k)[1], expected[:, :k])
