@@ -7,41 +7,26 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bier_jax.errors import UserError
-from bier_jax.metrics.inputs import as_vectors, check_same_width, normalised
-from bier_jax.metrics.retrieval import retrieval_metrics
+from bier_jax.metrics.inputs import as_vectors, normalised
+from bier_jax.metrics.retrieval import task_metrics
+from bier_jax.metrics.task import Task
 
 _SAMPLED_VECTORS = 512
 _CHUNK_ROWS = 4096
 
 
 def learner_metrics(
-    vectors: ArrayLike,
-    labels: ArrayLike | None,
-    group_sizes: Sequence[int],
-    *,
-    gallery: ArrayLike | None = None,
-    gallery_labels: ArrayLike | None = None,
-    ensemble: Mapping[str, float] | None = None,
+    task: Task, group_sizes: Sequence[int], *, ensemble: Mapping[str, float] | None = None
 ) -> dict[str, list[float]]:
     """Recall@1 of each learner alone, and Recall@1 and MAP@R of the first 1..M together.
 
-    `ensemble` is the `retrieval_metrics` of the whole vectors, if known; it spares the widest pass.
+    `ensemble` is the metrics of the whole vectors, if known; it spares the widest pass.
     """
-    queries = as_vectors(vectors, "embeddings")
-    searched = None if gallery is None else as_vectors(gallery, "gallery vectors")
-    if searched is not None:
-        check_same_width(queries, searched)
 
     def score(columns: slice) -> Mapping[str, float]:
-        return retrieval_metrics(
-            queries[:, columns],
-            labels,
-            gallery=None if searched is None else searched[:, columns],
-            gallery_labels=gallery_labels,
-            ks=(1,),
-        )
+        return task_metrics(task.on_columns(columns), ks=(1,))
 
-    groups = _group_columns(group_sizes, queries.shape[1])
+    groups = _group_columns(group_sizes, task.given_queries.shape[1])
     prefixes = [score(slice(group.stop)) for group in groups[:-1]]
     prefixes.append(ensemble or score(slice(None)))
     learners = [prefixes[0], *map(score, groups[1:])]

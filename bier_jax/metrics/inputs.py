@@ -57,6 +57,18 @@ def normalised(
     return result
 
 
+def first_copies(vectors: np.ndarray) -> np.ndarray:
+    """For each row of a contiguous array, the first row with the same bytes."""
+    as_bytes = vectors.view(f"V{vectors[0].nbytes}").ravel()
+    order = np.argsort(as_bytes, kind="stable")
+    # Copies are now neighbours, and two entries are enough to rule out most of the rest.
+    heads = vectors[order, :2]
+    suspects = order[1:][(heads[1:] == heads[:-1]).all(axis=1)]
+    first = np.arange(len(vectors))
+    first[suspects] = order[np.searchsorted(as_bytes, as_bytes[suspects], sorter=order)]
+    return first
+
+
 def _non_finite(vectors: np.ndarray, name: str) -> UserError:
     bad = ~np.isfinite(vectors).all(axis=1)
     return UserError(

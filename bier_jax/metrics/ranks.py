@@ -4,7 +4,8 @@ There are three ways to the same ranks: `ranks_by_sorting` serves every case on 
 `ranks_by_counting` is twice as fast for small classes, and `ranks_on_device` uses an accelerator.
 Each calls `record(queries, ranks)` for one block of queries at a time, from any thread. Row `i` of
 `ranks` starts with the ascending ranks, from 1, of query `i`'s matches; the rest is positive
-padding. A match ranks behind every vector of another class that it ties with.
+padding. A match ranks behind every vector of another class that it ties with, so its rank is the
+number of those that reach its score plus its place among the matches.
 """
 
 from collections.abc import Callable
@@ -25,7 +26,8 @@ def rank_matches(
     task: Task, queries: np.ndarray, record: Callable[[np.ndarray, np.ndarray], None]
 ) -> None:
     """Records the ranks for `queries`: ascending rows of `task.queries` that have a match."""
-    if _use_device(len(queries) * len(task.gallery)):
+    pairs = len(queries) * len(task.gallery)
+    if pairs and _use_device(pairs):
         from bier_jax.metrics.ranks_on_device import ranks_on_device
 
         ranks_on_device(task, queries, record)

@@ -24,7 +24,8 @@ def countable_queries(task: Task, queries: np.ndarray) -> np.ndarray:
     # Each match costs one pass over the scores; wider vectors save more by symmetry.
     max_matches = 28 + task.gallery.shape[1] // 20
     queries_in_class = np.bincount(classes[queries], minlength=classes[-1] + 1)[classes]
-    countable = (task.matches <= max_matches) & (queries_in_class == task.matches + 1)
+    sizes = np.bincount(classes)[classes]
+    countable = (sizes <= max_matches + 1) & (queries_in_class == sizes)
     # Matches are scored apart from the tiles, so they would not tie with a copy in another class.
     shared_vectors = task.originals[classes[task.originals] != classes]
     countable &= ~np.isin(classes, classes[np.isin(task.originals, shared_vectors)])
@@ -41,7 +42,7 @@ def ranks_by_counting(
     classes = [task.gallery_classes[block] for block in blocks]
     match_scores = _match_scores(task, queries)
     thresholds = [
-        np.ascontiguousarray(match_scores[start : start + _TILE, : task.matches[block[-1]]].T)
+        np.ascontiguousarray(match_scores[start : start + _TILE, : task.matches[block].max()].T)
         for start, block in zip(range(0, len(queries), _TILE), query_blocks, strict=True)
     ]
     beaten = [np.zeros(block.shape, np.int64) for block in thresholds]
@@ -78,16 +79,17 @@ def _rows(vectors: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def _match_scores(task: Task, queries: np.ndarray) -> np.ndarray:
-    """Each query's scores with the rest of its class, descending and padded with infinity."""
-    matches = task.matches[queries]
-    result = np.full((len(queries), matches.max()), np.inf, np.float32)
-    for count in np.unique(matches):
-        same_size = matches == count
-        members = _rows(task.gallery, queries[same_size]).reshape(
-            -1, count + 1, task.gallery.shape[1]
-        )
-        scores = (members @ members.mT)[:, ~np.eye(count + 1, dtype=bool)]
-        result[same_size, :count] = np.sort(scores.reshape(-1, count))[:, ::-1]
+    """Each query's scores with its matches, descending and padded with minus infinity."""
+    starts, stops = task.class_spans[:, queries]
+    kin_starts, kin_stops = (task.kin_spans[:, queries] - starts)[..., None]
+    sizes = stops - starts
+    result = np.full((len(queries), sizes.max()), -np.inf, np.float32)
+    for size in np.unique(sizes):
+        same_size, places = sizes == size, np.arange(size)
+        members = _rows(task.gallery, queries[same_size]).reshape(-1, size, task.gallery.shape[1])
+        scores = (members @ members.mT).reshape(-1, size)
+        scores[(kin_starts[same_size] <= places) & (places < kin_stops[same_size])] = -np.inf
+        result[same_size, :size] = np.sort(scores)[:, ::-1]
     return result
 
 

@@ -12,6 +12,7 @@ _MAX_STRIP_ROWS = 256
 _MIN_STRIP_ROWS = 32
 _SCORES_IN_MEMORY = 1 << 26
 _SCORES_IN_CACHE = 1 << 17
+_LAST_EVEN_KEY = 2**31 - 2
 
 
 def ranks_by_sorting(
@@ -23,11 +24,11 @@ def ranks_by_sorting(
     strip_rows = min(max(rows_per_worker, _MIN_STRIP_ROWS), _MAX_STRIP_ROWS)
     cached_rows = max(1, _SCORES_IN_CACHE // size)
     copies = np.flatnonzero(task.originals != np.arange(size))
-    originals = task.originals[copies]
+    originals, vectors = task.originals[copies], task.queries
 
     def rank_strip(start: int) -> None:
         strip = queries[start : start + strip_rows]
-        strip_scores = task.queries[strip] @ task.gallery.T
+        strip_scores = vectors[strip] @ task.gallery.T
         for first in range(0, len(strip), cached_rows):
             rows = slice(first, first + cached_rows)
             scores = strip_scores[rows]
@@ -40,12 +41,12 @@ def ranks_by_sorting(
 def _ranks(task: Task, queries: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """Overwrites `scores`. Sorting keys that carry a flag is far faster than an argsort."""
     keys = _even_keys(scores)
-    starts, stops = task.class_span(queries)
+    starts, stops = task.class_spans[:, queries]
     span = slice(starts[0], stops[-1])
     # Matches become odd, and fall behind whatever they tied with.
     keys[:, span] += task.gallery_classes[span] == task.query_classes[queries, None]
-    if task.leave_one_out:
-        keys[np.arange(len(queries)), queries] = np.iinfo(np.int32).max - 1
+    for row, (start, stop) in enumerate(task.kin_spans[:, queries].T.tolist()):
+        keys[row, start:stop] = _LAST_EVEN_KEY
     keys.sort(axis=1)
     positions = np.flatnonzero((keys.astype(np.uint8) & 1).view(bool))
 

@@ -23,16 +23,20 @@ def ranks_on_device(
     vectors = gallery if task.leave_one_out else put(task.queries)
     has_copies = (task.originals != np.arange(size)).any()
     originals = put(task.originals.astype(np.int32)) if has_copies else None
-    class_size = int(task.matches.max()) + task.leave_one_out
+    class_size = int(np.diff(task.class_spans, axis=0).max())
     block_rows = min(len(queries), max(8, _SCORES_IN_MEMORY // size // 8 * 8))
     options = mesh.compiler_options(brief=True)
-    count_beaten = jax.jit(_count_beaten, static_argnums=(4, 5), compiler_options=options)
+    count_beaten = jax.jit(_count_beaten, static_argnums=4, compiler_options=options)
 
     for start in range(0, len(queries), block_rows):
         block = queries[start : start + block_rows]
         padded = np.resize(block, block_rows)
-        rows = put(np.array([padded, *task.class_span(padded)], np.int32))
-        counts = count_beaten(vectors, gallery, originals, rows, class_size, task.leave_one_out)
+        rows = put(
+            np.vstack(
+                [padded, task.class_spans[:, padded], task.kin_spans[:, padded]], dtype=np.int32
+            )
+        )
+        counts = count_beaten(vectors, gallery, originals, rows, class_size)
         beaten = np.sort(np.asarray(counts)[: len(block)], axis=1)
         record(block, beaten + np.arange(1, class_size + 1))
 
@@ -43,13 +47,13 @@ def _count_beaten(
     originals: jax.Array | None,
     rows: jax.Array,
     class_size: int,
-    leave_one_out: bool,
 ) -> jax.Array:
     """How many vectors of other classes reach each match's score; the gallery's size as padding.
 
-    `rows` is (3, B): the queries' rows in `vectors`, and where their classes start and stop.
+    `rows` is (5, B): the queries' rows in `vectors`, then the spans of their classes and kin.
     """
-    queries, starts, stops = rows[0], rows[1][:, None], rows[2][:, None]
+    queries = rows[0]
+    starts, stops, kin_starts, kin_stops = rows[1:, :, None]
     size = len(gallery)
     scores = jnp.einsum("qd,nd->qn", vectors[queries], gallery, precision=jax.lax.Precision.HIGHEST)
     if originals is not None:
@@ -62,7 +66,5 @@ def _count_beaten(
         beaten = jnp.sum(rivals[:, None, :] >= thresholds[:, :, None], axis=2, dtype=jnp.int32)
     else:
         beaten = size - jax.vmap(jnp.searchsorted)(jnp.sort(rivals, stable=False), thresholds)
-    is_match = members < stops
-    if leave_one_out:
-        is_match &= members != queries[:, None]
+    is_match = (members < stops) & ((members < kin_starts) | (members >= kin_stops))
     return jnp.where(is_match, beaten, size)

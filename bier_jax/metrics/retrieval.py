@@ -2,16 +2,18 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bier_jax.errors import UserError
+from bier_jax.metrics.embeddings import Embeddings
 from bier_jax.metrics.ranks import rank_matches
 from bier_jax.metrics.task import Task, make_task
 
 _MAX_CLASSES_FOR_KMEANS_PLUS_PLUS = 1000
+_KS = (1, 2, 4, 8, 16, 32)
 
 
 class QueryScores(NamedTuple):
@@ -21,6 +23,7 @@ class QueryScores(NamedTuple):
     average_precision_at_r: np.ndarray
     r_precision: np.ndarray
     average_precision: np.ndarray
+    rows: np.ndarray  # Where the queries stood in the caller's arrays.
 
 
 def retrieval_metrics(
@@ -29,7 +32,9 @@ def retrieval_metrics(
     *,
     gallery: ArrayLike | None = None,
     gallery_labels: ArrayLike | None = None,
-    ks: Sequence[int] = (1, 2, 4, 8, 16, 32),
+    groups: ArrayLike | None = None,
+    gallery_groups: ArrayLike | None = None,
+    ks: Sequence[int] = _KS,
     nmi: bool = False,
     share: tuple[int, int] = (0, 1),
     gather: Callable[[np.ndarray], ArrayLike] | None = None,
@@ -38,6 +43,7 @@ def retrieval_metrics(
 
     Ranking is by cosine similarity in float32. A match ranks behind every vector of another class
     that it ties with, so a collapsed model scores badly. A zero vector has similarity 0 to all.
+    A query that is plainly a row of the gallery does not find itself.
 
     >>> retrieval_metrics([[1, 0], [1, 0.1], [0, 1]], ["cat", "cat", "dog"])["recall@1"]
     1.0
@@ -47,6 +53,9 @@ def retrieval_metrics(
         labels: N integers or strings.
         gallery: (G, D) vectors to search. Without them, each query searches all other queries.
         gallery_labels: G integers or strings.
+        groups: N clips or cameras, say; "", NaN or None for none. Gallery vectors of a query's
+            class and group are neither matches nor misses.
+        gallery_groups: The same for the gallery.
         ks: The K of each Recall@K.
         nmi: Whether to add the normalised mutual information between the labels and a k-means
             clustering of the queries. Needs scikit-learn.
@@ -59,12 +68,33 @@ def retrieval_metrics(
         ranking. As counts: `queries`, those scored, and `queries_without_match`, those left out
         because there is nothing of their class to find. The latter are still searched.
     """
+    if gallery is None and (gallery_labels is not None or gallery_groups is not None):
+        raise UserError("There are gallery labels or groups but no gallery. Give it too.")
+    if gallery is not None and (groups is None) != (gallery_groups is None):
+        raise UserError("Give both `groups` and `gallery_groups`, or neither.")
+
+    def side(vectors: Any, labels: Any, groups: Any) -> Embeddings:
+        return Embeddings(vectors, labels, groups=groups)
+
+    searched = None if gallery is None else side(gallery, gallery_labels, gallery_groups)
+    task = make_task(side(embeddings, labels, groups), searched)
+    return task_metrics(task, ks=ks, nmi=nmi, share=share, gather=gather)
+
+
+def task_metrics(
+    task: Task,
+    *,
+    ks: Sequence[int] = _KS,
+    nmi: bool = False,
+    share: tuple[int, int] = (0, 1),
+    gather: Callable[[np.ndarray], ArrayLike] | None = None,
+) -> dict[str, float | int]:
+    """`retrieval_metrics` of a task."""
     if not all(isinstance(k, int | np.integer) and k >= 1 for k in ks):
         raise UserError(f"Each K of Recall@K must be a whole number from 1 up, not {list(ks)}.")
     host, hosts = share
     if not 0 <= host < hosts or (hosts > 1 and gather is None):
         raise UserError(f"share={share} needs 0 <= host < hosts, and `gather` for several hosts.")
-    task = make_task(embeddings, labels, gallery, gallery_labels)
     clustering = {"nmi": _normalised_mutual_information(task)} if nmi else {}
 
     queries = np.flatnonzero(task.matches)
@@ -88,7 +118,7 @@ def retrieval_metrics(
 
 def score_queries(task: Task, queries: np.ndarray) -> QueryScores:
     """The scores of `queries`: ascending rows of `task.queries` that have a match."""
-    table = np.zeros((len(QueryScores._fields), len(task.queries)))
+    scores = QueryScores._make([*np.zeros((4, len(task.queries))), task.query_rows])
 
     def record(block: np.ndarray, ranks: np.ndarray) -> None:
         matches = task.matches[block]
@@ -96,16 +126,13 @@ def score_queries(task: Task, queries: np.ndarray) -> QueryScores:
         is_match = found <= matches[:, None]
         within_r = is_match & (ranks <= matches[:, None])
         precision = found / ranks
-        table[:, block] = QueryScores(
-            first_rank=ranks[:, 0],
-            average_precision_at_r=np.einsum("qr,qr->q", precision, within_r) / matches,
-            r_precision=np.count_nonzero(within_r, axis=1) / matches,
-            average_precision=np.einsum("qr,qr->q", precision, is_match) / matches,
-        )
+        scores.first_rank[block] = ranks[:, 0]
+        scores.average_precision_at_r[block] = np.einsum("qr,qr->q", precision, within_r) / matches
+        scores.r_precision[block] = np.count_nonzero(within_r, axis=1) / matches
+        scores.average_precision[block] = np.einsum("qr,qr->q", precision, is_match) / matches
 
-    if len(queries):
-        rank_matches(task, queries, record)
-    return QueryScores(*table[:, queries])
+    rank_matches(task, queries, record)
+    return QueryScores._make(values[queries] for values in scores)
 
 
 def _normalised_mutual_information(task: Task) -> float:

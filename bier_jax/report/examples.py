@@ -56,10 +56,11 @@ def choose_examples(task: Task) -> Examples:
     _, worst_of_class = np.unique(task.query_classes[failures], return_index=True)
     typical, worst = shuffled[:_EXAMPLES], failures[np.sort(worst_of_class)[:_EXAMPLES]]
     chosen = np.concatenate([typical, worst])
-    scores, rows = nearest(task.queries[chosen], task.gallery, 2 * NEIGHBOURS + 1)
+    most_kin = int(np.diff(task.kin_spans[:, chosen], axis=0).max())
+    scores, rows = nearest(task.queries[chosen], task.gallery, 2 * NEIGHBOURS + most_kin)
     examples = [
         _example(task, query, first_rank[query], dict(zip(found, cosines, strict=True)))
-        for query, found, cosines in zip(chosen, rows, scores.tolist(), strict=True)
+        for query, found, cosines in zip(chosen, rows.tolist(), scores.tolist(), strict=True)
     ]
     return Examples(examples[: len(typical)], examples[len(typical) :], len(ranked))
 
@@ -68,10 +69,10 @@ def sample_pair_scores(task: Task) -> tuple[np.ndarray, np.ndarray]:
     """The cosine similarities of random queries with a match, and with another class."""
     rng = np.random.default_rng(0)
     queries = rng.choice(np.flatnonzero(task.matches), _SAMPLED_PAIRS)
-    starts, stops = task.class_span(queries)
+    starts, stops = task.class_spans[:, queries]
+    kin_starts, kin_stops = task.kin_spans[:, queries]
     matches = starts + rng.integers(task.matches[queries])
-    if task.leave_one_out:
-        matches += matches >= queries
+    matches += (matches >= kin_starts) * (kin_stops - kin_starts)
     rival_counts = len(task.gallery) - (stops - starts)
     rivals = (stops + rng.integers(np.maximum(rival_counts, 1))) % len(task.gallery)
 
@@ -88,14 +89,15 @@ def _example(task: Task, query: int, first_rank: int, found: dict[int, float]) -
         is_match = task.gallery_classes[row] == task.query_classes[query]
         return Neighbour(int(task.gallery_rows[row]), int(rank), score, bool(is_match))
 
-    itself = query if task.leave_one_out else None
-    (start,), (stop,) = task.class_span(np.array([query]))
-    matches = [row for row in range(start, stop) if row != itself]
+    start, stop = task.class_spans[:, query]
+    kin = range(*task.kin_spans[:, query])
+    found = {row: score for row, score in found.items() if row not in kin}
+    matches = [row for row in range(start, stop) if row not in kin]
     score, best = nearest(task.queries[[query]], task.gallery[matches], 1)
     first_match = neighbour(matches[best.item()], first_rank, score.item())
     # The first match keeps the rank that the metrics gave it, so ties fall as in the score.
     ahead = [row for row in found if not start <= row < stop][: min(first_rank, NEIGHBOURS) - 1]
-    behind = [row for row in found if row not in (itself, matches[best.item()], *ahead)]
+    behind = [row for row in found if row not in (matches[best.item()], *ahead)]
     neighbours = [neighbour(row, rank, found[row]) for rank, row in enumerate(ahead, 1)]
     neighbours.append(first_match)
     for rank, row in zip(range(first_rank + 1, NEIGHBOURS + 1), behind, strict=False):

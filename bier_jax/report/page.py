@@ -4,7 +4,7 @@ import dataclasses
 import json
 import logging
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,14 @@ from etils import epath
 
 from bier_jax.errors import UserError
 from bier_jax.files import PathLike
+from bier_jax.metrics.embeddings import Embeddings
 from bier_jax.metrics.task import make_task
+from bier_jax.privacy import image_name, shareable
 from bier_jax.report import plots
-from bier_jax.report.examples import NEIGHBOURS, Example, choose_examples, sample_pair_scores
-from bier_jax.report.run import Run, read_run
+from bier_jax.report.examples import NEIGHBOURS, choose_examples, sample_pair_scores
+from bier_jax.report.run import read_run
 from bier_jax.report.templates import write_page
-from bier_jax.report.thumbnails import row_thumbnails, run_records
+from bier_jax.report.thumbnails import data_folder, is_vectors, run_thumbnails
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +37,23 @@ class Photo:
 def write_report(run_folder: PathLike) -> epath.Path:
     """Writes `report.html` into the folder of a finished run, and returns its path."""
     run = read_run(run_folder)
-    gallery = (run.gallery.vectors, run.gallery.labels) if run.gallery else ()
-    task = make_task(run.queries.vectors, run.queries.labels, *gallery)
+    task = make_task(run.queries, run.gallery)
     examples = choose_examples(task)
-    query_photos, gallery_photos, picture_problem = _photos(run, examples.typical + examples.worst)
+    data, shown = run.config["data"], examples.typical + examples.worst
+    neighbours = {result.row for example in shown for result in example.neighbours}
+    query_photos, query_problem = _photos(data, run.queries, {example.row for example in shown})
+    gallery_photos, gallery_problem = _photos(data, run.gallery or run.queries, neighbours)
+    if problem := query_problem or gallery_problem:
+        log.warning("The report shows names in place of pictures. %s", problem)
+    config, results, problem = shareable([run.config, run.results, problem], data_folder(data))
+    run = dataclasses.replace(run, config=config, results=results)
     speeds = [line["images_per_second"] for line in run.history if line.get("images_per_second")]
     return write_page(
         run.folder / "report.html",
         "report.html",
         run=run,
         name=run.folder.name or "Run",
+        given_vectors=is_vectors(data),
         headlines=_HEADLINES,
         queries=np.count_nonzero(task.matches),
         gallery_size=len(task.gallery),
@@ -56,7 +65,7 @@ def write_report(run_folder: PathLike) -> epath.Path:
         shown_neighbours=NEIGHBOURS,
         query_photos=query_photos,
         gallery_photos=gallery_photos,
-        picture_problem=picture_problem,
+        picture_problem=problem,
         details={
             "All results": list(_flat({k: v for k, v in run.results.items() if k != "data"})),
             "Data": list(_flat(run.results.get("data", {}))),
@@ -67,34 +76,23 @@ def write_report(run_folder: PathLike) -> epath.Path:
 
 
 def _photos(
-    run: Run, examples: Sequence[Example]
-) -> tuple[dict[int, Photo], dict[int, Photo], str | None]:
-    """The examples' queries and neighbours by row, and why any of them has no picture."""
-    parts = [run.queries, run.gallery] if run.gallery else [run.queries]
-    paths = np.concatenate([np.asarray(part.paths) for part in parts])
-    labels = np.concatenate([np.asarray(part.labels) for part in parts])
-    gallery_start = len(paths) - len(parts[-1].vectors)
-    queries = {example.row for example in examples}
-    neighbours = {result.row for example in examples for result in example.neighbours}
-    rows = queries | {gallery_start + row for row in neighbours}
+    data: Mapping[str, Any], found: Embeddings, rows: set[int]
+) -> tuple[dict[int, Photo], str | None]:
+    """These rows' photos, and why any of them has no picture."""
     try:
-        records = run_records(run.config["data"], paths, labels)
-        pictures = row_thumbnails(records, paths, labels, rows)
-        gone = len(pictures) < len(rows)
+        pictures = run_thumbnails(data, found, rows)
+        # Given vectors need not come with pictures.
+        gone = len(pictures) < len(rows) and (pictures or not is_vectors(data))
         problem = "Some files have been moved or changed since the run." if gone else None
     except (UserError, OSError) as error:
         pictures, problem = {}, str(error)
-    if problem:
-        log.warning("The report shows names in place of pictures. %s", problem)
 
     def photo(row: int) -> Photo:
-        return Photo(str(paths[row]), str(labels[row]), pictures.get(row))
+        root, label = data_folder(data), str(np.asarray(found.labels)[row])
+        name = f"row {row}" if found.paths is None else image_name(str(found.paths[row]), root)
+        return Photo(name, image_name(label, root), pictures.get(row))
 
-    return (
-        {row: photo(row) for row in queries},
-        {row: photo(gallery_start + row) for row in neighbours},
-        problem,
-    )
+    return {row: photo(row) for row in rows}, problem
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -7,6 +7,7 @@ from etils import epath
 
 from bier_jax.data.records import make_records
 from bier_jax.files import PathLike
+from bier_jax.privacy import image_name
 from bier_jax.report.templates import write_page
 from bier_jax.report.thumbnails import thumbnails
 
@@ -19,4 +20,7 @@ def write_search_page(out: PathLike, results: Sequence[Mapping[str, Any]]) -> ep
     found = thumbnails(make_records(paths), range(len(paths)))
     pictures = {paths[index]: picture for index, picture in found.items()}
     missing = len(paths) - len(pictures)
-    return write_page(out, "search.html", results=results, pictures=pictures, missing=missing)
+    names = {path: image_name(path) for path in paths}
+    return write_page(
+        out, "search.html", results=results, names=names, pictures=pictures, missing=missing
+    )

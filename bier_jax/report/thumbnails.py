@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from bier_jax import files
 from bier_jax.data.decode import Geometry, decode
 from bier_jax.data.layouts.manifest import MANIFEST_SUFFIXES
 from bier_jax.data.records import Records, make_records
 from bier_jax.data.sources import FILE_LAYOUTS, read_dataset
 from bier_jax.errors import UserError
+from bier_jax.files import cache_dir
+from bier_jax.metrics.embeddings import Embeddings
 from bier_jax.report.templates import data_uri
 
 _GEOMETRY = Geometry(176, "pad")
@@ -39,28 +40,53 @@ def thumbnails(records: Records, indices: Iterable[int]) -> dict[int, str]:
         return {index: picture for index, picture in pictures if picture}
 
 
-def run_records(data: Mapping[str, Any], paths: np.ndarray, labels: np.ndarray) -> Records:
-    """Records that hold these images of a run's `data`. A report never starts a download."""
-    layout, root = data["layout"], data.get("root", "")
-    crop_to_box, name = data.get("crop_to_box", False), data.get("name", "")
-    may_have_boxes = crop_to_box or root.lower().endswith(MANIFEST_SUFFIXES)
-    if layout in FILE_LAYOUTS and not may_have_boxes and os.path.isfile(paths[0]):
-        return make_records(paths, labels)  # Spares listing the whole data set.
-    if layout in FILE_LAYOUTS and not root and not (files.cache_dir("datasets") / layout).exists():
-        raise UserError(f"The '{layout}' data has not been downloaded on this machine.")
-    return read_dataset(layout, root, crop_to_box=crop_to_box, name=name).records
+def run_thumbnails(
+    data: Mapping[str, Any], found: Embeddings, rows: Collection[int]
+) -> dict[int, str]:
+    """A data URI for each of these rows of a run's embeddings whose image can still be read."""
+    if found.paths is None:
+        return {}
+    paths, root = np.asarray(found.paths, str), data.get("root", "")
+    if is_vectors(data):
+        paths = np.array([os.path.join(found.paths_folder or data_folder(data), p) for p in paths])
+    elif not _files_suffice(data, found):
+        layout, name = data["layout"], data.get("name", "")
+        # A report never starts a download.
+        if layout in FILE_LAYOUTS and not root and not (cache_dir("datasets") / layout).exists():
+            raise UserError(f"The '{layout}' data has not been downloaded on this machine.")
+        dataset = read_dataset(layout, root, crop_to_box=data.get("crop_to_box", False), name=name)
+        return _look_up(dataset.records, paths, np.asarray(found.labels, str), rows)
+    return thumbnails(make_records(paths, boxes=found.boxes), rows)
 
 
-def row_thumbnails(
+def is_vectors(data: Mapping[str, Any]) -> bool:
+    """Whether a run with this `data` was given vectors, not images."""
+    return data.get("root", "").lower().endswith(".npz")
+
+
+def data_folder(data: Mapping[str, Any]) -> str:
+    root = data.get("root", "")
+    is_file = is_vectors(data) or root.lower().endswith(MANIFEST_SUFFIXES)
+    return os.path.dirname(root) if is_file else root.rstrip("/")
+
+
+def _files_suffice(data: Mapping[str, Any], found: Embeddings) -> bool:
+    """Whether the images are files with known boxes, which spares listing the whole data set."""
+    may_be_cut = data.get("crop_to_box") or data.get("root", "").lower().endswith(MANIFEST_SUFFIXES)
+    knows_boxes = found.boxes is not None or not may_be_cut
+    first = str(np.asarray(found.paths)[0])
+    return data["layout"] in FILE_LAYOUTS and knows_boxes and os.path.isfile(first)
+
+
+def _look_up(
     records: Records, paths: np.ndarray, labels: np.ndarray, rows: Collection[int]
 ) -> dict[int, str]:
-    """A data URI for each of these rows of an embeddings file that the data still has."""
     wanted = {paths[row] for row in rows}
     shown = np.flatnonzero([path in wanted for path in records.paths.tolist()])
     indices = {}
     for row in rows:
         path, label = paths[row], labels[row]
-        same = shown[(records.paths[shown] == path) & (records.labels[shown] == str(label))]
+        same = shown[(records.paths[shown] == path) & (records.labels[shown] == label)]
         # A manifest may cut several boxes from one file; they keep their order.
         earlier = np.count_nonzero(paths[:row][labels[:row] == label] == path)
         if earlier < len(same):

@@ -3,15 +3,18 @@ import pytest
 
 from bier_jax.errors import UserError
 from bier_jax.metrics.diagnostics import correlation_matrix, correlations, learner_metrics
+from bier_jax.metrics.embeddings import Embeddings
+from bier_jax.metrics.task import make_task
 
 LABELS = np.repeat(np.arange(4), 5)
+PERFECT = Embeddings(np.eye(4)[LABELS], LABELS)
 
 
 @pytest.mark.parametrize("with_gallery", [False, True])
 def test_a_collapsed_and_a_perfect_learner(with_gallery):
     vectors = np.hstack([np.ones((20, 2)), np.eye(4)[LABELS], np.ones((20, 3))])
-    gallery = {"gallery": vectors[::5], "gallery_labels": LABELS[::5]} if with_gallery else {}
-    assert learner_metrics(vectors, LABELS, (2, 4, 3), **gallery) == {
+    gallery = Embeddings(vectors[::5], LABELS[::5]) if with_gallery else None
+    assert learner_metrics(make_task(Embeddings(vectors, LABELS), gallery), (2, 4, 3)) == {
         "learner_recall@1": [0, 1, 0],
         "prefix_recall@1": [0, 1, 1],
         "prefix_map@r": [0, 1, 1],
@@ -20,7 +23,7 @@ def test_a_collapsed_and_a_perfect_learner(with_gallery):
 
 def test_known_ensemble_metrics_are_reused():
     known = {"recall@1": 0.5, "map@r": 0.25}
-    metrics = learner_metrics(np.eye(4)[LABELS], LABELS, (2, 2), ensemble=known)
+    metrics = learner_metrics(make_task(PERFECT), (2, 2), ensemble=known)
     assert (metrics["prefix_recall@1"][-1], metrics["prefix_map@r"][-1]) == (0.5, 0.25)
 
 
@@ -55,4 +58,4 @@ def test_one_learner_has_no_learner_correlation():
 
 def test_group_sizes_must_cover_the_width():
     with pytest.raises(UserError, match="add up to the width 4"):
-        learner_metrics(np.eye(4)[LABELS], LABELS, (1, 2))
+        learner_metrics(make_task(PERFECT), (1, 2))

@@ -19,7 +19,7 @@ from bier_jax.metrics.retrieval import retrieval_metrics
 KS = (1, 2, 4, 8, 16, 32)
 
 
-def full_sort(queries, labels, gallery=None, gallery_labels=None):
+def full_sort(queries, labels, gallery=None, gallery_labels=None, left_out=None):
     """The metrics by their definitions, in float64, with matches last among equal scores."""
     among_themselves = gallery is None
     gallery = np.asarray(queries if among_themselves else gallery, np.float64)
@@ -28,8 +28,10 @@ def full_sort(queries, labels, gallery=None, gallery_labels=None):
     rows = []
     for index, (query, label) in enumerate(zip(queries, labels, strict=True)):
         scores, same = (gallery * query).sum(axis=1) / lengths, gallery_labels == label
+        gone = np.zeros(len(gallery), bool) if left_out is None else left_out[index] & same
         if among_themselves:
-            scores, same = np.delete(scores, index), np.delete(same, index)
+            gone[index] = True
+        scores, same = scores[~gone], same[~gone]
         hits, r = same[np.lexsort((same, -scores))], same.sum()
         if r:
             precision = hits * np.cumsum(hits) / np.arange(1, len(hits) + 1)

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from bier_jax.errors import UserError
-from bier_jax.metrics.diagnostics import correlations, learner_metrics
 from bier_jax.metrics.embeddings import Embeddings, save_embeddings
 from bier_jax.metrics.retrieval import retrieval_metrics
+from bier_jax.metrics.scoring import score
 from bier_jax.report.page import write_report
 from bier_jax.report.search_page import write_search_page
 
@@ -56,8 +56,8 @@ def write_images(root):
     return np.array(paths), np.array(labels)
 
 
-def write_run(folder, data, results, queries):
-    record = {"config": {"seed": 0, "data": data}, "versions": {"jax": "0.10.2"}}
+def write_run(folder, data, results, queries, **config):
+    record = {"config": {"seed": 0, "data": data, **config}, "versions": {"jax": "0.10.2"}}
     save_embeddings(folder / "embeddings.npz", queries)
     (folder / "config.json").write_text(json.dumps(record))
     (folder / "results.json").write_text(json.dumps(results))
@@ -84,9 +84,7 @@ def full_page(tmp_path_factory):
     paths, labels = write_images(root / "data")
     vectors, sizes = np.random.default_rng(0).normal(size=(12, 8)), (3, 5)
     results = {
-        **retrieval_metrics(vectors, labels),
-        **learner_metrics(vectors, labels, sizes),
-        **correlations(vectors, sizes),
+        **score(Embeddings(vectors, labels, group_sizes=sizes), None, per_learner=True),
         "recall@1": 0.625,
         "untrained": {"recall@1": 0.5},
         "best_step": 2,
@@ -152,6 +150,7 @@ def test_moved_data_gives_names_in_place_of_pictures(bare_run, gone):
     page = Page(write_report(bare_run))
     assert "names stand in for pictures" in page.text
     assert "green/1.png" in page.text
+    assert bare_run.parent.name not in (bare_run / "report.html").read_text()
     assert bool(page.photos()) == (gone != "data")
 
 
@@ -170,7 +169,42 @@ def test_search_page_shows_pictures_scores_and_names_as_text(tmp_path):
     matches = [{"path": paths[4], "score": 0.875}, {"path": not_utf8, "score": 0.0}]
     write_search_page(tmp_path / "found.html", [{"query": paths[0], "matches": matches}])
     page = Page(tmp_path / "found.html")
-    assert [path for path, _ in page.photos()] == [paths[0], paths[4]]
+    assert [path for path, _ in page.photos()] == [f"{MARKUP}/0.png", "green/0.png"]
+    assert str(tmp_path) not in (tmp_path / "found.html").read_text()
     for text in (MARKUP, "0.875", "0.000", "gone\\udcff.jpg", "1 of the pictures"):
         assert text in page.text
     assert not page.attribute("onclick")
+
+
+def test_a_report_holds_paths_from_the_datas_root_only(tmp_path):
+    root = tmp_path / "secret place" / "data"
+    paths, labels = write_images(root)
+    found = Embeddings(np.eye(12), labels, paths)
+    notes = {
+        "broken_images": [f"{root}/deep/red/9.png"],
+        "identical_files": {"examples": [[paths[4], "/secret/other place/twin.png"]]},
+        "not_original": f"See https://example.org/a/b, not '{tmp_path}/secret place/notes.txt'.",
+        "/secret/key": "gs://secret/bucket/file",
+    }
+    data, model = {"layout": "folder", "root": str(root)}, {"weights": "/secret/my weights/w.pth"}
+    write_run(tmp_path / "run", data, score(found, None) | {"data": notes}, found, model=model)
+    page = write_report(tmp_path / "run")
+    assert "secret" not in page.read_text()
+    assert tmp_path.name not in page.read_text()
+    for kept in ("[deep/red/9.png]", "[green/0.png, twin.png]", "w.pth", "example.org/a/b"):
+        assert kept in Page(page).text
+
+
+@pytest.mark.parametrize("names", ["none", "not files", "files"])
+def test_a_run_on_vectors_shows_what_it_has_without_a_notice(tmp_path, names):
+    _, labels = write_images(tmp_path / "data")
+    files = np.array([f"{label}/{row % 4}.png" for row, label in enumerate(labels)])
+    paths = {"none": None, "not files": np.arange(100, 112), "files": files}[names]
+    found = Embeddings(np.eye(12), labels, paths)
+    data = {"layout": "folder", "root": str(tmp_path / "data" / "vectors.npz")}
+    write_run(tmp_path / "run", data, score(found, None), found)
+    page = Page(write_report(tmp_path / "run"))
+    assert "notice" not in page.attribute("class")
+    expected = {f"row {row}" for row in range(12)} if paths is None else set(map(str, paths))
+    assert set() < set(page.attribute("title")) <= expected
+    assert len(page.photos()) == (len(page.attribute("title")) if names == "files" else 0)
