@@ -101,7 +101,7 @@ def _read_arrays(path: epath.Path) -> dict[str, np.ndarray]:
                 raise other_kind
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
             # Spreadsheets and PyTorch's files are zip archives too.
-            if not all(name.endswith(".npy") for name in archive.zip.namelist()):
+            if not all(name.endswith(".npy") for name in zipfile.ZipFile(file).namelist()):
                 raise other_kind
             check_format_version(int(archive.get("format_version", 1)), FORMAT_VERSION, path)
             if "embeddings" not in archive:

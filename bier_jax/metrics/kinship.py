@@ -34,7 +34,7 @@ def kinship(sides: Sequence[Embeddings], classes: np.ndarray) -> np.ndarray:
     ties = [_within_class(tie, classes) for tie in ties]
 
     # An image that has a group on one side alone brings that group to the other.
-    kin, before = np.arange(len(classes)), None
+    kin, before = np.arange(len(classes)), np.empty(0, int)
     while not np.array_equal(kin, before):
         before = kin
         for tie in ties:
