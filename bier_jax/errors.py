@@ -1,10 +1,41 @@
-"""The errors that users can mend."""
+"""The errors that users can mend, those that may pass by themselves, and exit statuses."""
 
 import difflib
+import enum
+import errno
+import re
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
+
+# By name, since each network library has classes of its own and none is imported here.
+_PASSING_CLASSES = {
+    "ConnectionError",
+    "TimeoutError",
+    "gaierror",
+    "IncompleteRead",
+    "Timeout",
+    "ChunkedEncodingError",
+    "TransportError",
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "ChecksumError",
+    "RetryError",
+}
+_PASSING_ERRNOS = (errno.EIO, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
+_PASSING_HTTP = (408, 429, 500, 502, 503, 504)
+_PASSING_CODES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
+
+
+class Status(enum.IntEnum):
+    """How a command ends. The launchers act on these."""
+
+    DONE = 0
+    CRASH = 1
+    MISTAKE = 2
+    UNAVAILABLE = 69
+    STOPPED = 75
 
 
 class UserError(Exception):
@@ -13,6 +44,29 @@ class UserError(Exception):
 
 class Diverged(UserError):
     """Training reached values that are not finite."""
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """The error, the one that it was raised from, and so on."""
+    return [error, *causes(error.__cause__)] if error.__cause__ else [error]
+
+
+def status_code(error: BaseException) -> str | None:
+    """The code, such as `NOT_FOUND`, that begins a message from TensorStore or XLA."""
+    found = re.match(r"([A-Z_]{7,}): ", str(error))
+    return found[1] if found else None
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether the network or a store failed, so that the same command may work later."""
+    return any(
+        not _PASSING_CLASSES.isdisjoint(kind.__name__ for kind in type(cause).__mro__)
+        or getattr(cause, "errno", None) in _PASSING_ERRNOS
+        or getattr(cause, "code", None) in _PASSING_HTTP
+        or getattr(getattr(cause, "response", None), "status_code", None) in _PASSING_HTTP
+        or status_code(cause) in _PASSING_CODES
+        for cause in causes(error)
+    )
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:

@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
+import ipaddress
 import math
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +16,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from bier_jax import files, host
-from bier_jax.errors import UserError, look_up
+from bier_jax.errors import UserError, look_up, may_pass
 
 HEARTBEAT_SECONDS = 30
 _CPU_PIXEL_BYTES = 1 << 30
@@ -31,18 +34,37 @@ def start_distributed(coordinator: str | None, processes: int | None, process: i
         coordinator,
         processes,
         process,
-        coordinator_bind_address=coordinator,
+        coordinator_bind_address=_bind_address(coordinator) if coordinator else None,
         cluster_detection_method="deactivate" if coordinator else None,
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
     )
 
 
+def _bind_address(coordinator: str) -> str:
+    """A host's name often means loopback on that host alone, so it stands for every interface."""
+    name, _, port = coordinator.rpartition(":")
+    if not name or not port.isdecimal():
+        raise UserError(f"--coordinator must be HOST:PORT, not '{coordinator}'.")
+    try:
+        ipaddress.ip_address(name.strip("[]"))
+    except ValueError:
+        if not {"localhost", "ip6-localhost"} & set(name.lower().split(".")):
+            return f"[::]:{port}"
+    return coordinator
+
+
 def prepare_process() -> None:
-    """Keeps compiled programs between runs, and on a CPU keeps scratch memory between steps."""
+    """Keeps compiled programs between runs, and on a CPU keeps scratch memory between steps.
+
+    It changes the whole process, so it is for the command line to call.
+    """
     host.keep_scratch_memory()
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("compiled")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+        with contextlib.suppress(OSError):  # Without a cache, programs are compiled each time.
+            folder = files.cache_dir("compiled")
+            if os.access(folder, os.W_OK):
+                jax.config.update("jax_compilation_cache_dir", str(folder))
+                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 def on_cpu() -> bool:
@@ -63,10 +85,16 @@ def compiler_options(*, brief: bool = False) -> dict[str, Any]:
 
 
 def compute_dtype(precision: str) -> jnp.dtype:
-    """The backbone's arithmetic. `"auto"` is bfloat16 on an accelerator and float32 on a CPU."""
+    """The backbone's arithmetic. `"auto"` is bfloat16 where the device has it, else float32."""
     types = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
-    automatic = types["float32" if on_cpu() else "bfloat16"]
+    automatic = types["bfloat16" if _has_bfloat16() else "float32"]
     return jnp.dtype(look_up("precision", precision, {**types, "auto": automatic}))
+
+
+def _has_bfloat16() -> bool:
+    """NVIDIA's cards have it from Ampere on, which is compute capability 8."""
+    major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
+    return not on_cpu() and not (major.isdecimal() and int(major) < 8)
 
 
 def gather(local: np.ndarray) -> np.ndarray:
@@ -82,13 +110,16 @@ def on_any_host(flag: bool) -> bool:
 
 @contextlib.contextmanager
 def failing_together() -> Iterator[None]:
-    """If the block raises a `UserError` on one host, it raises one on all."""
+    """If the block meets a mistake or an I/O fault on one host, it raises on all."""
     try:
         yield
-    except UserError:
-        on_any_host(True)
+    except (UserError, OSError) as error:
+        gather(np.array([True, may_pass(error)], np.int32))
         raise
-    if on_any_host(False):
+    failed, passing = gather(np.zeros(2, np.int32)).any(axis=0)
+    if passing:
+        raise ConnectionError("Another host lost a connection. Its log has the cause.")
+    if failed:
         raise UserError("Another host refused this run. Its log has the cause.")
 
 
@@ -103,7 +134,7 @@ def host_share() -> tuple[int, int]:
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
-    """One data axis over every device of every host."""
+    """One data axis over devices: those of every host, or this process's own."""
 
     mesh: Mesh
 
@@ -111,7 +142,21 @@ class Devices:
     def first(cls, count: int | None = None) -> "Devices":
         # In host order, so that each host holds one contiguous run of a batch's rows.
         ordered = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
-        return cls(Mesh(np.array(ordered[:count]), ("data",), axis_types=(AxisType.Auto,)))
+        return cls._over(ordered[:count])
+
+    @classmethod
+    def local(cls) -> "Devices":
+        """This process's devices, for work that the other hosts take no part in."""
+        return cls._over(jax.local_devices())
+
+    @classmethod
+    def _over(cls, devices: list[Any]) -> "Devices":
+        return cls(Mesh(np.array(devices), ("data",), axis_types=(AxisType.Auto,)))
+
+    @functools.cached_property
+    def hosts(self) -> list[int]:
+        """The processes that these devices belong to."""
+        return sorted({device.process_index for device in self.mesh.devices.flat})
 
     @property
     def count(self) -> int:
@@ -150,7 +195,8 @@ class Devices:
 
     def own_rows(self, batch: np.ndarray) -> np.ndarray:
         """This host's share of a global batch."""
-        return batch.reshape(jax.process_count(), -1, *batch.shape[1:])[jax.process_index()]
+        shares = batch.reshape(len(self.hosts), -1, *batch.shape[1:])
+        return shares[self.hosts.index(jax.process_index())]
 
     def join_rows(self, own: np.ndarray) -> jax.Array:
         """The global batch, from each host's `own_rows`."""
@@ -174,6 +220,6 @@ class Devices:
 
     def to_host(self, tree: Any) -> Any:
         """NumPy copies of whole arrays, however they are sharded. All hosts must call it."""
-        if jax.process_count() > 1:
+        if len(self.hosts) > 1:
             tree = jax.device_put(tree, self.replicated)
         return jax.tree.map(np.array, jax.device_get(tree))

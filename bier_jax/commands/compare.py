@@ -6,21 +6,30 @@ from pathlib import Path
 from typing import Any
 
 from bier_jax.commands import options, output
+from bier_jax.commands.parser import OncePerKey
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_config(parser)
-    repeated: dict[str, Any] = {"action": "append", "default": []}
     parser.add_argument(
         "--variant",
         metavar="'NAME KEY=VALUE ...'",
         help="a named variant; the first is the reference. By default, the file's get_variants()",
-        **repeated,
+        action="append",
+        default=[],
     )
-    parser.add_argument("--grid", metavar="KEY=A,B", help="a variant for each value", **repeated)
-    parser.add_argument(
-        "--tune", metavar="KEY=A,B", help="values that each variant tries on validation", **repeated
-    )
+    for option, meaning in (
+        ("--grid", "a variant for each value"),
+        ("--tune", "values that each variant tries on validation"),
+    ):
+        parser.add_argument(
+            option,
+            metavar="KEY=A,B",
+            action=OncePerKey,
+            const="The --grid or --tune key ",
+            default=[],
+            help=f"{meaning}; a list goes in brackets, as in KEY=[A,B],[A]",
+        )
     parser.add_argument("--seeds", type=int, default=3, help="how many seeds (default: 3)")
     parser.add_argument(
         "--folds",
@@ -36,14 +45,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from bier_jax import api
+    from bier_jax import api, mesh
     from bier_jax.runs.variants import read_variants
 
     base = options.config_of(args)
+    mesh.prepare_process()
     variants, tuning = read_variants(args.config, args.variant, args.grid, args.tune)
     workdir = args.workdir or Path("runs", f"compare-{Path(args.config.replace('.py:', '-')).stem}")
     rows = api.compare(
-        *(base, variants, workdir),
+        base,
+        variants,
+        workdir,
         tuning=tuning,
         seeds=args.seeds,
         folds=args.folds,

@@ -1,6 +1,9 @@
 """Results as text for a terminal."""
 
+import contextlib
 import json
+import logging
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +11,47 @@ from typing import Any
 def plain(text: str) -> str:
     """A name with its control characters escaped, so that a terminal shows it as text."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def tell(text: str) -> None:
+    """Writes to standard error. Every log line and message goes through here."""
+    with contextlib.suppress(OSError):  # With nobody to tell, the exit status must still be right.
+        sys.stderr.write("".join(f"{plain(line)}\n" for line in text.rstrip("\n").split("\n")))
+        sys.stderr.flush()
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            tell(self.format(record))
+        except Exception:  # As in every handler, a library's bad log call must not end the work.
+            self.handleError(record)
+
+
+class ReaderLeft(BaseException):
+    """The reader of standard output, such as `head`, has all that it wants."""
+
+
+class StandardOutput:
+    """Standard output, with a broken pipe that can be told from any other."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stdout
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            return self._stream.write(text)
+        except BrokenPipeError:
+            raise ReaderLeft from None
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except BrokenPipeError:
+            raise ReaderLeft from None
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

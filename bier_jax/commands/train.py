@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from bier_jax.commands import options, output
+from bier_jax.commands import cluster, options, output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,13 +18,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    place = (args.coordinator, args.processes, args.process_id)
+    if args.distributed or place != (None, None, None):
+        cluster.join(*place)
     config = options.config_of(args)
     from bier_jax import api, mesh
 
     mesh.prepare_process()
-    cluster = (args.coordinator, args.processes, args.process_id)
-    if args.distributed or cluster != (None, None, None):
-        mesh.start_distributed(*cluster)
     workdir = args.workdir or Path("runs", Path(args.config.replace(".py:", "-")).stem)
     results = api.train(config, workdir)
     if mesh.host_share()[0] == 0:

@@ -29,6 +29,8 @@ def read_variants(
         if not name or "=" in name or name in variants:
             raise UserError(f"Begin --variant={text!r} with a name that no other variant has.")
         variants[name] = dict(map(_assignment, changes))
+        if len(variants[name]) < len(changes):
+            raise UserError(f"--variant={text!r} sets a key twice. Give each once.")
     if not named and not grid and "get_variants" in in_file:
         variants = in_file["get_variants"]()
     crossed = {
@@ -48,4 +50,18 @@ def _assignment(text: str) -> tuple[str, str]:
 
 
 def _choices(texts: Sequence[str]) -> dict[str, list[Any]]:
-    return {key: values.split(",") for key, values in map(_assignment, texts)}
+    return {key: _values(values) for key, values in map(_assignment, texts)}
+
+
+def _values(text: str) -> list[str]:
+    """Splits at the commas that are outside brackets."""
+    values, depth = [""], 0
+    for letter in text:
+        depth += (letter in "[(") - (letter in "])")
+        if letter == "," and depth == 0:
+            values.append("")
+        else:
+            values[-1] += letter
+    if depth:
+        raise UserError(f"The brackets in '{text}' do not match. Write lists as in [A,B],[A].")
+    return values

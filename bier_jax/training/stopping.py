@@ -5,6 +5,8 @@ import signal
 import threading
 from collections.abc import Iterator
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[threading.Event]:
@@ -12,7 +14,7 @@ def deferred_signals() -> Iterator[threading.Event]:
     asked = threading.Event()
     # Python lets only the main thread handle signals.
     in_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGTERM, signal.SIGINT) if in_main else ()
+    numbers = STOP_SIGNALS if in_main else ()
     before = {number: signal.signal(number, lambda *_: asked.set()) for number in numbers}
     try:
         yield asked
