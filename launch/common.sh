@@ -19,6 +19,21 @@ require_count() {
   fi
 }
 
+# Takes the one option that may be repeated, then the script's arguments and the trainer's.
+refuse_repeats() {
+  local repeatable=$1 word option seen=' '
+  shift
+  for word in "$@"; do
+    option=${word%%=*}
+    if [[ $word == -- ]]; then
+      seen=' '
+    elif [[ $option == --?* && $option != "$repeatable" ]]; then
+      [[ $seen != *" $option "* ]] || refuse "$option is given twice. Give it once."
+      seen+="$option "
+    fi
+  done
+}
+
 require_program() {
   $dry_run || command -v "$1" >/dev/null || refuse "Cannot find '$1'. $2"
 }

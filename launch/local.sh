@@ -16,8 +16,8 @@ Trains with several JAX processes on this machine, joined over 127.0.0.1.
   --help           Show this text.
 
 $PYTHON names the interpreter (default python3). Ctrl-C or SIGTERM saves a checkpoint and stops.
-Exit status: 0 finished, 2 a mistake in the command, 75 stopped with a checkpoint, or else that
-of the first process seen to fail.
+Exit status: 0 finished, 2 a mistake in the command, 69 a network or storage fault, 75 stopped
+with a checkpoint, or else that of the first process seen to fail.
 END
 }
 
@@ -79,6 +79,7 @@ wait_for_all() {
   return "$verdict"
 }
 
+refuse_repeats '' "$@"
 while (($#)); do
   case $1 in
     --processes=*) processes=${1#*=} && require_count --processes "$processes" 1 ;;

@@ -17,6 +17,7 @@ checkpoint and goes back into the queue, until the run is finished.
   --time=LIMIT              Time limit of one turn, in sbatch's format (default 4:00:00).
   --save-seconds=N          Ask for the checkpoint this long before the limit (default 300).
   --max-requeues=N          Go back into the queue at most N times (default 50).
+  --max-restarts=N          Restarts in each turn after a network or storage fault (default 3).
   --sbatch=OPTION           Pass OPTION to sbatch, as in --sbatch=--partition=gpu. Repeatable.
   --dry-run                 Print the command and submit nothing.
   --help                    Show this text.
@@ -32,8 +33,10 @@ cpus=8
 time_limit=4:00:00
 save_seconds=300
 max_requeues=50
+max_restarts=3
 sbatch_options=(--job-name=bier)
 
+refuse_repeats --sbatch "$@"
 while (($#)); do
   case $1 in
     --nodes=*) nodes=${1#*=} && require_count --nodes "$nodes" 1 ;;
@@ -42,6 +45,7 @@ while (($#)); do
     --time=*) time_limit=${1#*=} ;;
     --save-seconds=*) save_seconds=${1#*=} && require_count --save-seconds "$save_seconds" 1 ;;
     --max-requeues=*) max_requeues=${1#*=} && require_count --max-requeues "$max_requeues" 0 ;;
+    --max-restarts=*) max_restarts=${1#*=} && require_count --max-restarts "$max_restarts" 0 ;;
     --sbatch=-*) sbatch_options+=("${1#*=}") ;;
     --sbatch=*) refuse "--sbatch takes one whole option, as in --sbatch=--partition=gpu." ;;
     --dry-run) dry_run=true ;;
@@ -64,5 +68,5 @@ requeueing=("--signal=TERM@$save_seconds" --requeue --open-mode=append)
 step=(srun "--cpus-per-task=$cpus" --label --kill-on-bad-exit=0 --wait=0)
 
 execute sbatch "${allocation[@]}" "${requeueing[@]}" "${sbatch_options[@]}" \
-  "$launch_folder/slurm_job.sh" "$max_requeues" \
+  "$launch_folder/slurm_job.sh" "$max_requeues" "$max_restarts" \
   "${step[@]}" "${PYTHON:-python3}" -m bier_jax.main train "$@" --distributed

@@ -28,7 +28,8 @@ Options:
   --spot              Ask for cheaper capacity that can be pre-empted.
   --create=OPTION     Pass OPTION to `queued-resources create`, as in --create=--reserved.
                       Repeatable.
-  --max-restarts=N    For run: restarts after a crash (default 3). Pre-emptions do not count.
+  --max-restarts=N    For run: restarts after a crash or a network fault (default 3).
+                      Pre-emptions do not count.
   --delete-when-done  For run: delete the pod once training has finished with status 0.
   --worker=N          For logs: which worker (default 0).
   --dry-run           Print the commands and run none.
@@ -234,6 +235,16 @@ choose_runtime() {
   esac
 }
 
+# gcloud refuses to reach several workers at once unless the agent holds its key.
+require_key_in_agent() {
+  local key=~/.ssh/google_compute_engine fingerprint
+  ! $dry_run || return 0
+  [[ -f $key ]] || refuse "gcloud has no SSH key yet. Run: ssh-keygen -t rsa -f $(quote "$key")"
+  fingerprint=$(ssh-keygen -lf "$key" | awk '{ print $2 }') || refuse "Cannot read $key."
+  [[ $(ssh-add -l 2>/dev/null) == *"$fingerprint"* ]] ||
+    refuse "ssh-agent lacks gcloud's key. Start an agent if none runs, then: ssh-add $(quote "$key")"
+}
+
 # Checks what it can before a pod is paid for, and points --config at the workers' copy.
 read_trainer_options() {
   local workdir='' recipe=''
@@ -253,6 +264,7 @@ read_trainer_options() {
     refuse "--workdir must outlive the pod: give gs://BUCKET/RUN, or a path that all workers mount."
 }
 
+refuse_repeats --create "$@"
 while (($#)); do
   case $1 in
     run | create | install | logs | stop | delete)
@@ -286,6 +298,7 @@ case $command in
   run)
     choose_runtime
     read_trainer_options "$@"
+    require_key_in_agent
     train_until_finished
     if $delete_when_done; then
       delete_pod
@@ -295,6 +308,7 @@ case $command in
     ;;
   create)
     choose_runtime
+    require_key_in_agent
     create_pod
     ;;
   install)

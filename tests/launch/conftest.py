@@ -46,6 +46,9 @@ def shell(tmp_path):
         (programs / tool).symlink_to(shutil.which(tool))
     home = tmp_path / "my home"
     home.mkdir()
+    (home / ".ssh").mkdir()
+    (home / ".ssh/google_compute_engine").write_text("SHA256:mine")
+    (home / "agent").write_text("256 SHA256:other a (ED25519)\n3072 SHA256:mine b (RSA)\n")
     (home / "mine.py").write_text("# my config\n")
     return Shell(home, {"PATH": str(programs), "HOME": str(home), "TMPDIR": str(tmp_path)})
 

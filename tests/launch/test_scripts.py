@@ -17,7 +17,7 @@ def test_shellcheck_passes():
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.parametrize("client", ["gcloud", "sbatch", "srun", "scontrol", "uv"])
+@pytest.mark.parametrize("client", ["gcloud", "sbatch", "srun", "scontrol", "uv", "ssh-add"])
 def test_only_stand_ins_can_be_reached(shell, client):
     found = pathlib.Path(shutil.which(client, path=shell.environment["PATH"]))
     assert found.read_bytes() == (ROOT / "tests/launch/stand_ins" / client).read_bytes()
@@ -40,6 +40,9 @@ def test_help_names_every_option(shell, launcher):
         ("local.sh --config=mine.py", "Unknown option '--config=mine.py'"),
         ("local.sh --processes=0 -- x", "--processes needs a whole number"),
         ("local.sh --cpu-devices=two -- x", "--cpu-devices needs a whole number"),
+        ("local.sh --port=1 --port=2 -- x", "--port is given twice"),
+        ("slurm.sh --sbatch=-a --sbatch=-b -- --workdir=a --workdir b", "--workdir is given twice"),
+        ("tpu_pod.sh delete --name=a --name=b --zone=z", "--name is given twice"),
         ("slurm.sh", "after '--'"),
         ("slurm.sh --gpus-per-node=a100 -- x", "--gpus-per-node needs a whole number"),
         ("slurm.sh --sbatch=gpu -- x", "one whole option"),

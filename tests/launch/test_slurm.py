@@ -42,6 +42,14 @@ def test_requeues_only_after_a_checkpointed_stop(shell, plan, starts, status):
     assert (result.stdout.count("training on"), result.returncode) == (starts, status)
 
 
+@pytest.mark.parametrize(
+    ("plan", "starts", "status"), [("69 69 0", 3, 0), ("69 69 69 0", 3, 69), ("69 143 0", 3, 0)]
+)
+def test_a_network_fault_is_retried_a_few_times(shell, plan, starts, status):
+    result = submit(shell, plan, "--max-restarts=2", "--", "--config=mine.py")
+    assert (result.stdout.count("training on"), result.returncode) == (starts, status)
+
+
 def test_dry_run_prints_the_command_and_submits_nothing(shell, awkward_arguments):
     shell.environment["PYTHON"] = "/my venv/python"
     words = shlex.split(shell.run("slurm.sh", "--dry-run", "--", *awkward_arguments).stdout)

@@ -88,6 +88,7 @@ def test_dropped_connections_start_no_second_trainer(shell, cloud):
     [
         pytest.param("134 0", "2 0", 1, 2, id="a mistake is not retried"),
         pytest.param("75 0 0", "75 1 0", 3, 0, id="only the crash counts"),
+        pytest.param("69 0", "69 0", 2, 0, id="a network fault is retried"),
         pytest.param("1 1 0", "1 1 0", 2, 1, id="restarts run out"),
     ],
 )
@@ -112,6 +113,16 @@ def test_a_busy_pod_refuses_a_second_run_and_stop_ends_the_first(shell, cloud):
     assert "already training" in second.stderr
     assert cloud.starts() == [1, 1]
     assert shell.run("tpu_pod.sh", "logs", *POD, "--worker=1").stdout == "training on worker1\n"
+
+
+@pytest.mark.parametrize("command", [["run", *POD, *TRAINER], ["create", *POD]])
+@pytest.mark.parametrize("lack", ["key in agent", "agent", ".ssh/google_compute_engine"])
+def test_no_pod_is_made_without_gclouds_key_in_the_agent(shell, cloud, command, lack):
+    (shell.home / "agent").write_text("256 SHA256:other a (ED25519)\n")
+    (shell.home / lack).unlink(missing_ok=True)
+    result = shell.run("tpu_pod.sh", *command)
+    assert (result.returncode, cloud.changes()) == (2, [])
+    assert ("ssh-add" if "agent" in lack else "ssh-keygen") in result.stderr
 
 
 def test_a_failed_install_starts_no_trainer(shell, cloud):
