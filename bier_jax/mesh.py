@@ -116,7 +116,7 @@ def failing_together() -> Iterator[None]:
     except (UserError, OSError) as error:
         gather(np.array([True, may_pass(error)], np.int32))
         raise
-    failed, passing = gather(np.zeros(2, np.int32)).any(axis=0)
+    failed, passing = gather(np.zeros(2, np.int32)).max(axis=0)
     if passing:
         raise ConnectionError("Another host lost a connection. Its log has the cause.")
     if failed:
