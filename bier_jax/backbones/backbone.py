@@ -1,6 +1,6 @@
-"""The table of backbones, and the module that turns pixels into pooled features."""
+"""The module that turns pixels into pooled features, and its first variables."""
 
-import dataclasses
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,7 +15,15 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from bier_jax.backbones import pretrained
-from bier_jax.backbones.convert import Converter, convert_googlenet, convert_resnet, convert_vit
+from bier_jax.backbones.convert import convert_googlenet, convert_resnet, convert_vit
+from bier_jax.backbones.description import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    REGISTERED,
+    Description,
+    registered,
+    with_statistics,
+)
 from bier_jax.backbones.googlenet import GoogLeNet
 from bier_jax.backbones.pooling import parse, pool
 from bier_jax.backbones.resnet import ResNet
@@ -23,57 +31,15 @@ from bier_jax.backbones.small import DrawingNet, SmallNet
 from bier_jax.backbones.vit import VisionTransformer
 from bier_jax.errors import UserError, look_up
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
-_HALF = (0.5, 0.5, 0.5)
 RANDOM = "random"
-
-
-@dataclasses.dataclass(frozen=True)
-class BackboneSpec:
-    """An architecture, the normalisation of its input (on a scale of 0 to 1), and its weights."""
-
-    trunk: Callable[..., nn.Module]
-    mean: tuple[float, ...] = IMAGENET_MEAN
-    std: tuple[float, ...] = IMAGENET_STD
-    weights: str = RANDOM
-    converter: Converter | None = None
-
-
-def _resnet(weights: str, depths: tuple[int, ...], bottleneck: bool = False) -> BackboneSpec:
-    trunk = partial(ResNet, depths=depths, bottleneck=bottleneck)
-    return BackboneSpec(trunk, weights=weights, converter=convert_resnet)
-
-
-def _vit(weights: str, **architecture: Any) -> BackboneSpec:
-    trunk = partial(VisionTransformer, **architecture)
-    return BackboneSpec(trunk, weights=weights, converter=convert_vit)
-
-
-_PUBLISHED = (
-    _resnet("timm/resnet18.a1_in1k", (2, 2, 2, 2)),
-    _resnet("timm/resnet50.a1_in1k", (3, 4, 6, 3), bottleneck=True),
-    _resnet("timm/resnet50.tv_in1k", (3, 4, 6, 3), bottleneck=True),
-    _vit("timm/vit_small_patch16_224.dino", width=384, patch=16),
-    _vit("facebook/dinov2-small", width=384, patch=14, layer_scale=True),
-    _vit("facebook/dinov2-base", width=768, patch=14, layer_scale=True),
-    dataclasses.replace(
-        _vit("google/vit-base-patch16-224", width=768, patch=16, epsilon=1e-12),
-        mean=_HALF,
-        std=_HALF,
-    ),
-)
-BACKBONES: dict[str, BackboneSpec] = {spec.weights: spec for spec in _PUBLISHED}
-BACKBONES |= {
-    "resnet18": BACKBONES["timm/resnet18.a1_in1k"],
-    "resnet34": _resnet("timm/resnet34.a1_in1k", (3, 4, 6, 3)),
-    "resnet50": BACKBONES["timm/resnet50.tv_in1k"],
-    "resnet101": _resnet("timm/resnet101.a1_in1k", (3, 4, 23, 3), bottleneck=True),
-    # torchvision's `transform_input` turns ImageNet's normalisation into this one.
-    "googlenet": BackboneSpec(GoogLeNet, _HALF, _HALF, "googlenet-1378be20.pth", convert_googlenet),
-    "small": BackboneSpec(SmallNet, _HALF, _HALF),
-    "drawings": BackboneSpec(DrawingNet, _HALF, _HALF),
+_TRUNKS: dict[str, Callable[..., nn.Module]] = {
+    "drawings": DrawingNet,
+    "googlenet": GoogLeNet,
+    "resnet": ResNet,
+    "small": SmallNet,
+    "vit": VisionTransformer,
 }
+_CONVERTERS = {"googlenet": convert_googlenet, "resnet": convert_resnet, "vit": convert_vit}
 
 
 def register_backbone(
@@ -90,14 +56,14 @@ def register_backbone(
       trunk: A module class, or a function that makes a module. The module maps normalised NHWC
         images to one (N, H, W, C) or (N, D) array, or to a list of them, one for each block. It
         gets whichever it declares of the fields `dtype`, `remat` and `tune_from` and the call
-        argument `update_statistics`. `tune_from` needs scopes named block0, block1 and so on.
+        arguments `train`, `training`, `deterministic`, `update_statistics` and
+        `use_running_average`. `tune_from` needs scopes named block0, block1 and so on.
       mean: Subtracted from pixels on a scale of 0 to 1; one value, or one for each channel.
       std: What they are then divided by.
     """
     if isinstance(trunk, nn.Module):
         raise UserError(f"Register the class {type(trunk).__name__}, not an instance of it.")
-    mean, std = (tuple(np.broadcast_to(values, 3).tolist()) for values in (mean, std))
-    BACKBONES[name] = BackboneSpec(trunk, mean, std)
+    registered[name] = with_statistics(Description(name, REGISTERED), mean, std), trunk
 
 
 def _declared(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
@@ -107,10 +73,34 @@ def _declared(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if takes_all or name in parameters}
 
 
+def _modes(trunk: nn.Module, *, train: bool, update: bool) -> dict[str, bool]:
+    """The arguments that tell `trunk` whether it is training, under the names that it uses."""
+    modes = {"train": train, "training": train, "deterministic": not train}
+    modes |= {"update_statistics": update, "use_running_average": not update}
+    _, *parameters = inspect.signature(trunk.__call__).parameters.values()
+    for parameter in parameters:
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if parameter.name not in modes and parameter.default is parameter.empty and not is_variadic:
+            raise UserError(
+                f"{type(trunk).__name__} needs the call argument '{parameter.name}'. Give it a "
+                f"default, or name it one of: {', '.join(modes)}."
+            )
+    return {p.name: modes[p.name] for p in parameters if p.name in modes}
+
+
+def _keep_statistics(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """Holds Flax's batch normalisation still, which a module's `train` would set moving."""
+    if not (isinstance(context.module, nn.BatchNorm) and context.method_name == "__call__"):
+        return method(*args, **kwargs)
+    object.__setattr__(context.module, "use_running_average", True)
+    return method(*args[:1], **kwargs | {"use_running_average": None})
+
+
 class Backbone(nn.Module):
     """Maps NHWC pixels in 0..255 to one float32 (N, D) array for each entry of `pooling`."""
 
-    spec: BackboneSpec
+    description: Description
+    trunk: Callable[..., nn.Module]
     pooling: tuple[str, ...]
     dtype: DTypeLike = jnp.float32
     train_statistics: bool = False
@@ -119,25 +109,35 @@ class Backbone(nn.Module):
 
     @nn.compact
     def __call__(self, pixels: Array, train: bool = False) -> tuple[Array, ...]:
+        description = self.description
+        make = partial(self.trunk, **description.architecture)
         options = {"dtype": self.dtype, "remat": self.remat, "tune_from": self.tune_from}
-        trunk = self.spec.trunk(**_declared(self.spec.trunk, **options))
+        trunk = make(**_declared(make, **options))
         if type(trunk) is VisionTransformer:
             entries = map(parse, self.pooling)
             at_end = {kind for kind, block in entries if block in (-1, trunk.depth)}
             options["class_token_only"] = at_end <= {"cls", "auto"}
-            trunk = self.spec.trunk(**_declared(self.spec.trunk, **options))
+            trunk = make(**_declared(make, **options))
         nn.share_scope(self, trunk)
-        mean, std = (255 * np.array(v, np.float32) for v in (self.spec.mean, self.spec.std))
+        mean, std = (255 * np.array(v, np.float32) for v in (description.mean, description.std))
         x = ((jnp.asarray(pixels, jnp.float32) - mean) * (1 / std)).astype(self.dtype)
         update = train and self.train_statistics
-        takes_mode = len(inspect.signature(trunk.__call__).parameters) > 1
-        outputs = trunk(x, update) if takes_mode else trunk(x)
+        with contextlib.nullcontext() if update else nn.intercept_methods(_keep_statistics):
+            outputs = trunk(x, **_modes(trunk, train=train, update=update))
         outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+        blocks = max(
+            len(outputs), sum(n.startswith("block") for n in self.variables.get("params", ()))
+        )
+        if not 0 <= self.tune_from < blocks:
+            raise UserError(
+                f"Cannot tune from block {self.tune_from}: '{description.name}' has blocks 0 to "
+                f"{blocks - 1}. To tune none of them, freeze the backbone."
+            )
         return tuple(pool(outputs, entry) for entry in self.pooling)
 
 
 def build_backbone(
-    name: str,
+    description: Description,
     *,
     pooling: Sequence[str],
     dtype: DTypeLike = jnp.float32,
@@ -145,49 +145,65 @@ def build_backbone(
     tune_from: int = 0,
     remat: bool = False,
 ) -> Backbone:
-    """The backbone `name`. Each pooling entry is `KIND`, for the last block, or `KIND@BLOCK`."""
-    spec = look_up("backbone", name, BACKBONES)
+    """The module. Each pooling entry is `KIND`, for the last block, or `KIND@BLOCK`."""
+    name = description.name
+    if description.family != REGISTERED:
+        trunk = look_up("family of backbones", description.family, _TRUNKS)
+    elif name in registered:
+        _, trunk = registered[name]
+    else:
+        raise UserError(
+            f"The backbone '{name}' is not registered. Give the config file that registers it "
+            "with --register=FILE."
+        )
     entries = (pooling,) if isinstance(pooling, str) else tuple(pooling)
     if not entries:
         raise UserError("The list of poolings is empty. Give at least one, such as 'auto'.")
     for entry in entries:
         parse(entry)
-    if tune_from and not _declared(spec.trunk, tune_from=tune_from):
+    if tune_from and not _declared(trunk, tune_from=tune_from):
         raise UserError(f"The backbone '{name}' has no tune_from field. Add one, or tune from 0.")
-    return Backbone(spec, entries, jnp.dtype(dtype), train_statistics, tune_from, remat)
+    return Backbone(
+        description,
+        trunk,
+        entries,
+        dtype=jnp.dtype(dtype),
+        train_statistics=train_statistics,
+        tune_from=tune_from,
+        remat=remat,
+    )
 
 
 def initial_variables(
-    backbone: Backbone, *, image_size: int, weights: str, key: Array
+    backbone: Backbone, *, image_size: tuple[int, int], weights: str, key: Array
 ) -> dict[str, Any]:
-    """The "params" and "batch_stats" to start from.
+    """The "params" and "batch_stats" to start from, for images of (height, width).
 
-    `weights` is "" for the backbone's default, "random", a hub name, or a local file or folder.
+    `weights` is "" for the backbone's own, "random", a hub name, or a local file or folder.
     """
 
     def initialise(key: Array) -> dict[str, Any]:
-        variables = backbone.init(key, jnp.zeros((1, image_size, image_size, 3), jnp.uint8))
+        keys = {"params": key, "dropout": jax.random.fold_in(key, 1)}
+        variables = backbone.init(keys, jnp.zeros((1, *image_size, 3), jnp.uint8))
         return {name: variables.get(name, {}) for name in ("params", "batch_stats")}
 
-    weights = weights or backbone.spec.weights
-    if weights == RANDOM:
+    description = backbone.description
+    if weights == RANDOM or not (weights or description.pretrained):
         return jax.jit(initialise)(key)
+    source = weights or description.folder or description.published_as
+    if not source:
+        raise UserError(f"The weights of '{description.name}' came from a folder. Give its path.")
     abstract = flatten_dict(jax.eval_shape(initialise, key), sep="/")
     shapes = {name: leaf.shape for name, leaf in abstract.items()}
     # With no converter, the file holds our own names.
-    converter = backbone.spec.converter or (lambda tensors, _: tensors)
-    arrays = pretrained.load(weights, converter, shapes)
+    converter = _CONVERTERS.get(description.family, lambda tensors, *_: tensors)
+    arrays = pretrained.load(
+        source,
+        lambda tensors: converter(tensors, description, image_size),
+        shapes,
+        revision=description.revision if source == description.published_as else "",
+    )
     return {"params": {}, "batch_stats": {}} | unflatten_dict(arrays, sep="/")
-
-
-def weights_id(name: str, weights: str) -> str:
-    """Identifies the initial weights without reading them. It is "random" for random ones."""
-    weights = weights or look_up("backbone", name, BACKBONES).weights
-    file = None if weights == RANDOM else pretrained.local_file(weights)
-    if file is None:
-        return weights
-    status = file.stat()
-    return f"{file.resolve()}:{status.st_size}:{status.st_mtime_ns}"
 
 
 def trainable(backbone: Backbone, params: Any) -> Any:

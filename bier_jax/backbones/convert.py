@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from bier_jax.backbones.description import Description
+
 Tensors = Mapping[str, np.ndarray]
 Shapes = Mapping[str, tuple[int, ...]]
-# From a checkpoint and the shapes wanted to arrays with names like "params/block0/conv1/kernel".
-Converter = Callable[[Tensors, Shapes], Tensors]
 _Rules = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 
 _UNUSED = re.compile(r"^(fc|head|classifier|aux\d|(vit\.)?pooler)\.|num_batches_tracked|mask_token")
@@ -43,9 +43,10 @@ _VIT: _Rules = (
     (r"^(pos_embed|position_embeddings)", "block0/positions"),
     (r"^(patch_embed\.proj|patch_embeddings\.projection)", "block0/projection"),
     (r"^(layer)?norm\.", "final_norm."),
-    (r"^(blocks|encoder\.layer)\.(\d+)\.", lambda match: f"block{int(match[2]) + 1}/"),
-    (r"attn\.proj|attention\.output\.dense", "projection"),
-    (r"attn\.|attention\.attention\.", ""),
+    (r"^(blocks|layers|encoder\.layer)\.(\d+)\.", lambda match: f"block{int(match[2]) + 1}/"),
+    (r"attn\.proj|attention\.(output\.dense|o_proj)", "projection"),
+    (r"attn\.|(attention\.)+", ""),
+    (r"([qkv])_proj", lambda match: {"q": "query", "k": "key", "v": "value"}[match[1]]),
     (r"mlp\.fc1|intermediate\.dense", "expand"),
     (r"mlp\.fc2|output\.dense", "contract"),
     (r"layernorm_before", "norm1"),
@@ -72,37 +73,39 @@ def _translate(tensors: Tensors, rules: _Rules) -> dict[str, np.ndarray]:
     return translated
 
 
-def convert_resnet(tensors: Tensors, shapes: Shapes) -> Tensors:
+def convert_resnet(tensors: Tensors, description: Description, size: tuple[int, int]) -> Tensors:
     return _translate(tensors, _RESNET)
 
 
-def convert_googlenet(tensors: Tensors, shapes: Shapes) -> Tensors:
+def convert_googlenet(tensors: Tensors, description: Description, size: tuple[int, int]) -> Tensors:
     return _translate(tensors, _GOOGLENET)
 
 
-def convert_vit(tensors: Tensors, shapes: Shapes) -> Tensors:
+def convert_vit(tensors: Tensors, description: Description, size: tuple[int, int]) -> Tensors:
     translated = _translate(tensors, _VIT)
+    options = description.architecture
+    grid = (size[0] // options["patch"], size[1] // options["patch"])
     for name in [name for name in translated if "/query/" in name]:
         parts = [translated.pop(name.replace("query", part)) for part in ("query", "key", "value")]
         translated[name.replace("query", "qkv")] = np.concatenate(parts, axis=-1)
-    final_norm = next(name for name in shapes if "final_norm" in name).partition("final_norm")[0]
+    final_norm = f"params/block{options.get('depth', 12)}/"
     converted = {}
     for name, array in translated.items():
         if array.ndim > 2:
             array = array.reshape(-1, array.shape[-1])
         if name.endswith("/positions"):
-            array = resize_positions(array, math.isqrt(shapes[name][0] - 1))
+            array = resize_positions(array, grid)
         converted[name.replace("params/final_norm", f"{final_norm}final_norm")] = array
     return converted
 
 
-def resize_positions(positions: np.ndarray, side: int) -> np.ndarray:
-    """Position embeddings, class token first, for a grid of `side` by `side` patches."""
-    old_side, width = math.isqrt(len(positions) - 1), positions.shape[1]
-    resize = _bicubic_matrix(old_side, side)
-    grid = positions[-(old_side**2) :].reshape(old_side, old_side, width)
-    grid = np.einsum("ia,abc,jb->ijc", resize, grid, resize, optimize=True)
-    return np.concatenate([positions[:1], grid.reshape(-1, width)])
+def resize_positions(positions: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
+    """Position embeddings, class token first, for a `grid` of (rows, columns) patches."""
+    side, width = math.isqrt(len(positions) - 1), positions.shape[1]
+    down, across = (_bicubic_matrix(side, count) for count in grid)
+    square = positions[-(side**2) :].reshape(side, side, width)
+    resized = np.einsum("ia,abc,jb->ijc", down, square, across, optimize=True)
+    return np.concatenate([positions[:1], resized.reshape(-1, width)])
 
 
 def _bicubic_matrix(old: int, new: int) -> np.ndarray:

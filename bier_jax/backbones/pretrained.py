@@ -1,13 +1,15 @@
 """Finds published weights, on disk or on the Hugging Face hub, and fits them to a trunk."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
 from bier_jax.backbones import torch_file
-from bier_jax.backbones.convert import Converter, Shapes, Tensors
+from bier_jax.backbones.convert import Shapes, Tensors
+from bier_jax.backbones.hub import hub_file
 from bier_jax.errors import UserError
 
 _FILE_NAME = "model.safetensors"
@@ -29,22 +31,6 @@ def local_file(weights: str) -> Path | None:
     return file
 
 
-def _hub_file(name: str) -> Path:
-    import huggingface_hub  # Slow to import, and most commands load a trained model instead.
-
-    try:
-        cached = huggingface_hub.try_to_load_from_cache(name, _FILE_NAME)
-        if isinstance(cached, str):
-            return Path(cached)
-        return Path(huggingface_hub.hf_hub_download(name, _FILE_NAME))
-    except Exception as error:  # The hub's client has no common base for its transport errors.
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"Could not download {name} from the Hugging Face hub ({reason}). Check the name and "
-            f"the connection, or fetch its {_FILE_NAME} yourself and give that file as the weights."
-        ) from error
-
-
 def _read(file: Path) -> Tensors:
     try:
         if file.suffix in _TORCH_SUFFIXES:
@@ -57,9 +43,11 @@ def _read(file: Path) -> Tensors:
         ) from error
 
 
-def load(weights: str, converter: Converter, shapes: Shapes) -> dict[str, np.ndarray]:
+def load(
+    weights: str, convert: Callable[[Tensors], Tensors], shapes: Shapes, revision: str
+) -> dict[str, np.ndarray]:
     """Float32 arrays with exactly the names and shapes in `shapes`."""
-    arrays = converter(_read(local_file(weights) or _hub_file(weights)), shapes)
+    arrays = convert(_read(local_file(weights) or hub_file(weights, _FILE_NAME, revision)))
     for name in (*shapes, *arrays):
         found = arrays[name].shape if name in arrays else "absent"
         if found != shapes.get(name):

@@ -3,12 +3,15 @@
 import collections
 import dataclasses
 import pickle
+import tarfile
 import zipfile
 from pathlib import Path
 from typing import IO, Any
 
 import jax.numpy as jnp
 import numpy as np
+
+from bier_jax.errors import UserError
 
 _STORAGE_TYPES = {
     "FloatStorage": np.float32,
@@ -71,6 +74,11 @@ class _TensorUnpickler(pickle.Unpickler):
 
 def read_state_dict(path: Path) -> dict[str, np.ndarray]:
     """The tensors in a file of either container: a zip archive, or the stream before it."""
+    if tarfile.is_tarfile(path):
+        raise UserError(
+            f"{path} is in the tar format of early PyTorch, which is not read here. Open it with "
+            "torch.load and save it again with torch.save, or give a hub name as the weights."
+        )
     tensors, storages = _read_archive(path) if zipfile.is_zipfile(path) else _read_stream(path)
     if not all(isinstance(tensor, _Tensor) for tensor in tensors.values()):
         raise ValueError("it is not a plain state dict")

@@ -159,5 +159,4 @@ class VisionTransformer(Trunk):
         ]
         rows = tokens.reshape(-1, self.width)
         later = self.chain(layers, rows, False, first=1)
-        outputs = [layers[-1].normalise(y, x.shape[0]) for y in (rows, *later)]
-        return lax.stop_gradient(outputs) if self.tune_from > self.depth else outputs
+        return [layers[-1].normalise(y, x.shape[0]) for y in (rows, *later)]

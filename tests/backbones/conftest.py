@@ -1,14 +1,14 @@
 import pytest
 
-from bier_jax.backbones.backbone import BACKBONES
+from bier_jax.backbones.description import registered
 
 
 @pytest.fixture(autouse=True)
 def _forget_registered_backbones():
-    before = dict(BACKBONES)
+    before = dict(registered)
     yield
-    BACKBONES.clear()
-    BACKBONES.update(before)
+    registered.clear()
+    registered.update(before)
 
 
 collect_ignore = ["peer_features.py"]  # It runs in the peer's environment.

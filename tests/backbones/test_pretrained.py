@@ -1,15 +1,12 @@
-import dataclasses
-from functools import partial
-
 import huggingface_hub
 import jax
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from bier_jax.backbones.backbone import BACKBONES, build_backbone, initial_variables, weights_id
+from bier_jax.backbones.backbone import build_backbone, initial_variables
 from bier_jax.backbones.convert import resize_positions
-from bier_jax.backbones.resnet import ResNet
+from bier_jax.backbones.description import Description
 from bier_jax.errors import UserError
 
 
@@ -29,11 +26,10 @@ def tensors():
 
 
 def load(weights):
-    BACKBONES["tiny"] = dataclasses.replace(
-        BACKBONES["resnet18"], trunk=partial(ResNet, depths=(1,))
+    backbone = build_backbone(Description("tiny", "resnet", {"depths": (1,)}), pooling=["avg"])
+    return initial_variables(
+        backbone, image_size=(16, 16), weights=str(weights), key=jax.random.key(0)
     )
-    backbone = build_backbone("tiny", pooling=["avg"])
-    return initial_variables(backbone, image_size=16, weights=str(weights), key=jax.random.key(0))
 
 
 def test_a_folder_of_weights_loads_as_float32_in_our_layout(tensors, tmp_path):
@@ -69,28 +65,19 @@ def test_missing_and_damaged_files_are_named(name, tmp_path):
 
 
 def test_the_hub_is_asked_only_for_what_is_not_cached(tensors, tmp_path, monkeypatch):
-    def offline(*_):
+    def offline(*_, **__):
         raise ConnectionError("no route")
 
     save_file(tensors, tmp_path / "cached")
     cache = {"owner/cached": str(tmp_path / "cached")}
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda name, _: cache.get(name))
+    monkeypatch.setattr(
+        huggingface_hub, "try_to_load_from_cache", lambda name, *_, **__: cache.get(name)
+    )
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
 
     assert set(load("owner/cached")["params"]) == {"block0", "block1"}
-    with pytest.raises(UserError, match=r"Could not download owner/other .*no route"):
+    with pytest.raises(ConnectionError, match=r"Could not download .*owner/other .*no route"):
         load("owner/other")
-
-
-def test_weights_id_follows_the_weights(tmp_path):
-    file = tmp_path / "weights.safetensors"
-    file.write_bytes(b"first")
-    first = weights_id("resnet50", str(file))
-    file.write_bytes(b"the second")
-
-    assert weights_id("resnet50", str(file)) != first
-    assert weights_id("resnet50", "") == weights_id("resnet50", "timm/resnet50.tv_in1k")
-    assert weights_id("small", "") == "random"
 
 
 def test_positions_are_resized_with_pytorchs_bicubic_kernel():
@@ -100,5 +87,5 @@ def test_positions_are_resized_with_pytorchs_bicubic_kernel():
     halve = np.array([[16, 19, -3, 0], [0, -3, 19, 16]]) / 32
 
     expected = [positions[0], *np.kron(halve, halve) @ positions[1:]]
-    np.testing.assert_allclose(resize_positions(positions, 2), expected)
-    np.testing.assert_allclose(resize_positions(positions, 4), positions)
+    np.testing.assert_allclose(resize_positions(positions, (2, 2)), expected)
+    np.testing.assert_allclose(resize_positions(positions, (4, 4)), positions)
