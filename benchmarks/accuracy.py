@@ -24,20 +24,18 @@ from benchmarks.sides import Worker, peer_settings, write_task
 from bier_jax import api, files, load_config, mesh
 from bier_jax.backbones import pooling
 from bier_jax.commands.compare import print_rows
-from bier_jax.config import may_whiten_again, validated
-from bier_jax.model.file import digest
+from bier_jax.config import validated
+from bier_jax.model.model import digest
 from bier_jax.runs.compare import differences, summarise
-from bier_jax.training.plan import run_length
+from bier_jax.runs.plan import make_plan
 
 TRIALS_SHARING_A_GPU = 4
-ONE_LEARNER = {"model.learners": 1, "model.group_sizes": ()}
+ONE_LEARNER = {"model.learners": 1}
 UNTRAINED = {"train.steps": 1, "optimizer.head_learning_rate": 0.0}
 
 
 def earlier_stages(config):
     """The stages that our last head pools besides the last, which the peer may pool too."""
-    if not may_whiten_again(config):
-        return []
     entries = [pooling.parse(entry) for entry in config.head.again_pooling]
     if any(kind != "gem" or "resnet" not in config.model.backbone for kind, _ in entries):
         raise SystemExit("The peer can match head.again_pooling only with GeM on a ResNet.")
@@ -59,7 +57,8 @@ def run_peer(folder, idle_workers, task, settings):
 
 def tune_peer(config, seeds, task, run_all):
     """The peer's best settings on validation, and their test results for each seed."""
-    steps, tuned = run_length(config, len(np.load(task)["train"])), not config.model.frozen
+    steps = make_plan(config, mesh.Devices.first()).run_length(len(np.load(task)["train"]))
+    tuned = not config.model.frozen
     steps = steps if tuned else max(steps, 400)  # A random head needs longer than a whitened one.
     compiled = tuned and not mesh.on_cpu()
     start = peer_settings(config, steps=steps, score_test=False, compiled=compiled)

@@ -1,6 +1,5 @@
 """Our side of each row of the speed table."""
 
-import dataclasses
 import json
 import os
 import subprocess
@@ -16,30 +15,25 @@ def step_program(changes, devices=None):
 
     from bier_jax import default_config, mesh
     from bier_jax.backbones.backbone import initial_variables
-    from bier_jax.model.model import Extractor
-    from bier_jax.training import plan
-    from bier_jax.training.step import Constants
-    from bier_jax.training.whitening import random_kernel
+    from bier_jax.core.whitening import Start, random_kernel
+    from bier_jax.runs.plan import make_plan
 
     config = default_config(changes)
-    trainer = plan.make_trainer(config, mesh.Devices.first(devices))
+    plan = make_plan(config, mesh.Devices.first(devices))
+    recipe, backbone = plan.recipe, plan.recipe.trainer.source.backbone
+
+    def variables():
+        key = jax.random.key(0)
+        return initial_variables(backbone, image_size=(224, 224), weights="random", key=key)
+
+    features = sum(plan.corpus.extractor.widths(jax.eval_shape(variables)))
+    kernel = random_kernel(features, config.model.width, 0)
+    start = Start(np.zeros(features, np.float32), np.ones(features, np.float32), kernel)
 
     def initial_state():
-        variables = initial_variables(
-            trainer.backbone, image_size=config.image.size, weights="random", key=jax.random.key(0)
-        )
-        kernel = random_kernel(features, config.model.width, 0)
-        head = plan.initial_head(trainer, kernel, config.train.batch_size, 0)
-        return trainer.initial_state(variables, head)
+        return recipe.initial_state(variables(), kernel, config.train.batch_size)
 
-    extractor = Extractor(config.model.backbone, config.model.pooling)
-    pixels = jax.ShapeDtypeStruct((1, 224, 224, 3), np.uint8)
-    features = sum(
-        extractor.widths(jax.eval_shape(trainer.backbone.init, jax.random.key(0), pixels))
-    )
-    fixed_map = np.zeros(features, np.float32), np.ones(features, np.float32)
-    constants = Constants(np.int32(0), plan.make_rates(config, 10**6), np.float32(5e-5), *fixed_map)
-    return trainer, initial_state, constants
+    return recipe.trainer, initial_state, recipe.constants(start, 10**6)
 
 
 def step(backbone, batch_size, steps, precision="auto", changes=()):
@@ -47,7 +41,7 @@ def step(backbone, batch_size, steps, precision="auto", changes=()):
     import jax
 
     from bier_jax import mesh
-    from bier_jax.training.step import Batch
+    from bier_jax.training.sources import Batch
 
     mesh.prepare_process()
     settings = {"model.backbone": backbone, "model.precision": precision, "model.learners": 1}
@@ -58,7 +52,7 @@ def step(backbone, batch_size, steps, precision="auto", changes=()):
     devices = trainer.devices
     batch = Batch(devices.place(pixels), devices.join_rows(rows), devices.join_rows(rows // 4))
     state = jax.jit(initial_state, out_shardings=devices.replicated)()
-    constants, step_once = devices.place(constants), trainer.jit(state, resident=True)
+    constants, step_once = devices.place(constants), trainer.jit(state, batch)
 
     def work():
         nonlocal state
@@ -105,19 +99,22 @@ def score(file):
 def head(changes):
     """From cached features to a validated head."""
     from bier_jax import load_config, mesh
-    from bier_jax.runs import run
-    from bier_jax.training.compiler import Compiler
-    from bier_jax.training.problem import Problem
+    from bier_jax.runs.plan import make_plan
+    from bier_jax.training.candidates import Journal, select
+    from bier_jax.training.corpus import Part
+    from bier_jax.training.fit import Fit
+    from bier_jax.training.judge import Judge
 
     mesh.prepare_process()
-    config = load_config("configs/cars_cpu.py", changes)
-    problem = Problem.open(config, mesh.Devices.first())
-    features, splits = problem.features, problem.splits
+    config, devices = load_config("configs/cars_cpu.py", changes), mesh.Devices.first()
+    plan = make_plan(config, devices)
+    corpus = plan.corpus.open()
+    splits = plan.split.apply(corpus.dataset, corpus.survey)
+    corpus.features(corpus.untrained, splits.train)
 
     def work():
-        fresh = dataclasses.replace(problem, compiler=Compiler(), _whitenings={})
-        fresh.features, fresh.splits = features, splits
-        return {"map@r": run.select(config, fresh).validation["map@r"]}
+        fit = Fit(make_plan(config, devices).recipe, Part(corpus, splits.train), plan.steps)
+        return {"map@r": select(fit, Judge(corpus, splits), Journal()).validation["map@r"]}
 
     return work
 

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from benchmarks.jobs import step_program
-from bier_jax.training.step import Batch
+from bier_jax.training.sources import Batch
 
 CASES = [
     (8, 1024, {}),
@@ -48,7 +48,7 @@ def compile_step(devices, batch_size, changes):
     pixels = jax.ShapeDtypeStruct((batch_size, 256, 256, 3), np.uint8)
     batch = Batch(pixels, None, jax.ShapeDtypeStruct((batch_size,), np.int32))
     with mock.patch("jax.default_backend", return_value="tpu"):
-        traced = trainer.jit(state, resident=False).trace(state, constants, batch)
+        traced = trainer.jit(state, batch).trace(state, constants, batch)
     return traced.lower().compile()
 
 

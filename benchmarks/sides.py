@@ -44,14 +44,18 @@ def write_task(config, file):
     """Writes the config's split, with its features if the backbone is frozen, for the peer."""
     from bier_jax import mesh
     from bier_jax.config import with_changes
-    from bier_jax.training.problem import Problem
+    from bier_jax.runs.plan import make_plan
 
     mesh.prepare_process()
-    problem = Problem.open(with_changes(config, {"data.store": "stream"}), mesh.Devices.first())
-    records, splits = problem.dataset.records, problem.splits
+    plan = make_plan(with_changes(config, {"data.store": "stream"}), mesh.Devices.first())
+    corpus = plan.corpus.open()
+    records, splits = corpus.dataset.records, plan.split.apply(corpus.dataset, corpus.survey)
+    inputs = {"paths": records.paths}
+    if config.model.frozen:
+        inputs = {"features": corpus.features(corpus.untrained, np.arange(len(records)))}
     np.savez(
         file,
-        **({"features": problem.features} if config.model.frozen else {"paths": records.paths}),
+        **inputs,
         labels=np.unique(records.labels, return_inverse=True)[1],
         train=splits.train,
         validation=splits.validation.queries if splits.validation else np.zeros(0, int),

@@ -8,7 +8,8 @@ from bier_jax.errors import UserError
 if TYPE_CHECKING:
     from bier_jax.api import load, train
     from bier_jax.backbones.backbone import register_backbone
-    from bier_jax.config import default_config, load_config
+    from bier_jax.config import default_config
+    from bier_jax.config_file import load_config
     from bier_jax.core.losses import register_loss
     from bier_jax.metrics.retrieval import retrieval_metrics
 
@@ -28,7 +29,7 @@ __all__ = [
 _HOMES = {
     "default_config": "config",
     "load": "api",
-    "load_config": "config",
+    "load_config": "config_file",
     "register_backbone": "backbones.backbone",
     "register_loss": "core.losses",
     "retrieval_metrics": "metrics.retrieval",

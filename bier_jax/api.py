@@ -4,8 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from bier_jax import files
-from bier_jax.errors import UserError
 from bier_jax.files import PathLike
 
 if TYPE_CHECKING:
@@ -21,7 +19,7 @@ def load(model: PathLike, *, learners: int | None = None, precision: str = "auto
     Args:
         model: the folder or name.
         learners: keeps only the first learners, for shorter vectors.
-        precision: "float32", "bfloat16", or "auto": bfloat16 on an accelerator.
+        precision: "float32", "bfloat16", or "auto": bfloat16 on an accelerator that has it.
     """
     from bier_jax.embedder import Embedder
 
@@ -35,14 +33,18 @@ def train(config: "ConfigDict | PathLike", workdir: PathLike) -> dict[str, Any]:
     """
     import jax
 
-    from bier_jax.config import load_config, validated
-    from bier_jax.runs import run, run_folder
+    from bier_jax import mesh
+    from bier_jax.config import validated
+    from bier_jax.config_file import load_config
+    from bier_jax.runs import pipeline
+    from bier_jax.runs.folder import RunFolder
 
     settings = load_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
-    folder = run_folder.resolve(workdir)
-    results, is_new = run.train(validated(settings), folder)
-    if jax.process_index() == 0 and (is_new or not (folder / "report.html").exists()):
-        report(folder)
+    folder = RunFolder(workdir)
+    mesh.prepare_process()
+    results = pipeline.train(validated(settings), folder)
+    if jax.process_index() == 0 and not folder.report.exists():
+        report(folder.path)
     return results
 
 
@@ -51,9 +53,10 @@ def compare(
 ) -> list[dict[str, Any]]:
     """Runs a comparison, and writes `comparison.json` and `comparison.png` in `workdir`."""
     from bier_jax.report.comparison import plot_comparison
-    from bier_jax.runs import compare, run_folder
+    from bier_jax.runs import compare
+    from bier_jax.runs.folder import RunFolder
 
-    folder = run_folder.resolve(workdir)
+    folder = RunFolder(workdir).path
     rows = compare.compare(config, variants, folder, **options)
     plot_comparison(rows, folder / "comparison.png")
     return rows
@@ -61,10 +64,10 @@ def compare(
 
 def prepare(config: "ConfigDict", out: PathLike) -> None:
     """Writes the config's data as a TFDS ArrayRecord data set."""
-    from bier_jax.config import data_source
-    from bier_jax.data import prepare, sources
+    from bier_jax.data import prepare
+    from bier_jax.runs.inputs import DataSource
 
-    prepare.prepare(sources.read_dataset(**data_source(config.data)), out)
+    prepare.prepare(DataSource.of(config.data).read(), out)
 
 
 def report(run: PathLike) -> str:
@@ -78,8 +81,9 @@ def embed(embedder: "Embedder", paths: Sequence[str], out: PathLike) -> dict[str
     """Writes the vectors of files, folders or manifests to `out`, and returns a summary."""
     from bier_jax.data.sources import list_images
     from bier_jax.metrics.embeddings import save_embeddings
+    from bier_jax.outputs import check_output
 
-    files.check_output(out, ".npz")
+    check_output(out, "embeddings")
     found, broken = embedder.embed_records(list_images(paths))
     save_embeddings(out, found)
     return {"images": len(found.vectors), "width": embedder.width, "broken": len(broken)}
@@ -90,8 +94,11 @@ def search(
 ) -> list[dict[str, Any]]:
     """The `k` nearest gallery images of each image, as `{"query": ..., "matches": [...]}`."""
     from bier_jax.data.sources import list_images
-    from bier_jax.embedder import matches
+    from bier_jax.gallery.search import matches
+    from bier_jax.outputs import check_output
 
+    if page:
+        check_output(page, "search page")
     stored = embedder.open_gallery(gallery)
     queries, _ = embedder.embed_records(list_images(images))
     assert queries.paths is not None
@@ -100,7 +107,6 @@ def search(
     if page:
         from bier_jax.report.search_page import write_search_page
 
-        files.check_output(page, ".html")
         write_search_page(page, results)
     return results
 
@@ -121,12 +127,11 @@ def evaluate_embeddings(
 def evaluate_model(
     embedder: "Embedder", model: PathLike, data: str | None, **options: Any
 ) -> dict[str, Any]:
-    """Scores a model on every class of `data`, or else on its own run's test set."""
+    """Scores a model on `data`, or else on its own run's test set."""
+    from bier_jax.data.sources import list_images
     from bier_jax.runs import evaluation
 
-    if data:
-        return evaluation.on_data(embedder, data, **options)
-    record = evaluation.run_record(model)
-    if record is None:
-        raise UserError(f"{model} is not in a run folder, so it has no test set. Give --data.")
-    return evaluation.on_test_set(embedder, record, **options)
+    if not data:
+        return evaluation.on_test_set(embedder.embed_records, model, **options)
+    records, trained_on = list_images([data]), embedder.model.trained_on
+    return evaluation.on_records(embedder.embed_records, records, trained_on, **options)

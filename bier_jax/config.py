@@ -1,140 +1,172 @@
-"""Default settings, config files, overrides and validation. See `docs/configuration.md`."""
+"""Every setting, and how a user's changes apply to a recipe. See `docs/configuration.md`."""
 
 import ast
-import importlib.resources
-import inspect
+import dataclasses
+import itertools
 import math
 import os
-import runpy
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
 from bier_jax.errors import UserError, unknown
 
-_DEFAULTS: dict[str, Any] = {
-    "seed": 0,
-    "cpu_advice": "",
-    "data": {
-        "layout": "folder",
-        "root": "",
-        "name": "",
-        "crop_to_box": False,
-        "validation_share": 0.2,
-        "validation_classes": "random",
-        "split_seed": 0,
-        "store": "auto",
-    },
-    "image": {"resize": 256, "size": 224, "fit": "crop"},
-    "augment": {
-        "flip": True,
-        "min_area": 1.0,
-        "distortion": 0.0,
-        "turned_classes": False,
-    },
-    "model": {
-        "backbone": "timm/resnet50.tv_in1k",
-        "weights": "",
-        "pooling": ("auto",),
-        "frozen": False,
-        "tune_from": 0,
-        "train_statistics": False,
-        "remat": False,
-        "precision": "auto",
-        "width": 512,
-        "learners": 3,
-        "group_sizes": (),
-        "weighting": "score",
-        "flip_average": False,
-        "turn_per_learner": False,
-    },
-    "head": {
-        "shrinkages": (),
-        "whiten_again": False,
-        "again_pooling": (),
-        "again_group_sizes": (),
-        "dropout": 0.0,
-    },
-    "loss": {"name": "multi_similarity", "options": {}, "rule": "relative"},
-    "diversity": {
-        "init": "none",
-        "init_steps": 300,
-        "auxiliary": "none",
-        "lambda_div": 5e-5,
-        "lambda_w": 1e5,
-    },
-    "optimizer": {
-        "name": "adamw",
-        "learning_rate": 5e-5,
-        "head_learning_rate": 1e-3,
-        "weight_decay": 1e-4,
-        "warmup_share": 0.05,
-        "schedule": "cosine",
-        "average": 0.0,
-    },
-    "train": {
-        "steps": -1,
-        "batch_size": 128,
-        "per_class": 4,
-        "log_every": 0,
-        "validate_every": 0,
-        "checkpoint_every": 0,
-        "fall_back": True,
-        "refit": "none",
-        "shard_parameters": False,
-    },
-}
+Settings = dict[str, Any]  # By dotted key.
+AUTO = "auto"
+_LOSS_OPTIONS = "loss.options."
+
+
+class Need(NamedTuple):
+    """What the other settings must be for a setting to have any effect."""
+
+    text: str
+    holds: Callable[[Settings], Any]
+
+
+def reads_vectors(root: str) -> bool:
+    return root.lower().endswith(".npz")
+
+
+def _set(key: str) -> Need:
+    return Need(key, lambda settings: settings[key] not in (False, (), "none"))
+
+
+_IMAGES = Need("images as data", lambda s: not reads_vectors(s["data.root"]))
+_TUNED = Need("a backbone that is tuned", lambda s: _IMAGES.holds(s) and not s["model.frozen"])
+_ENSEMBLE = Need("two model.learners or more", lambda s: s["model.learners"] > 1)
+_TFDS = Need("data.layout=tfds", lambda s: s["data.layout"] == "tfds")
+_CROPS = Need("no augment.distortion", lambda s: not s["augment.distortion"])
+_UNTURNED = Need("no augment.turned_classes", lambda s: not s["augment.turned_classes"])
 _DIVERSITY_LOSSES = ("none", "activation", "adversarial")
-_CHOICES = {
-    "data.validation_classes": ("random", "adjacent"),
-    "data.store": ("auto", "device", "disk", "stream"),
-    "image.fit": ("crop", "pad", "stretch"),
-    "model.precision": ("auto", "float32", "bfloat16"),
-    "model.weighting": ("score", "paper"),
-    "diversity.init": _DIVERSITY_LOSSES,
-    "diversity.auxiliary": _DIVERSITY_LOSSES,
-    "train.refit": ("none", "training", "all"),
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """A setting has the type of its default, unless it is a list of `item`s or `sides`."""
+
+    default: Any
+    low: float = 0
+    high: float = math.inf
+    choices: tuple[str, ...] = ()
+    item: type | None = None
+    sides: bool = False  # One side of a square, or a height and a width.
+    needs: tuple[Need, ...] = ()
+    unset: Any = None  # The value that asks for nothing, if that is not the default.
+
+    @property
+    def idle(self) -> Any:
+        return self.default if self.unset is None else self.unset
+
+    def unmet(self, settings: Settings) -> Need | None:
+        return next((need for need in self.needs if not need.holds(settings)), None)
+
+
+# A setting comes after those that it needs.
+SETTINGS = {
+    "seed": Setting(0, high=2**31 - 1),
+    "cpu_advice": Setting(""),
+    "data.layout": Setting("folder"),
+    "data.root": Setting(""),
+    "data.name": Setting("", needs=(_TFDS,)),
+    "data.crop_to_box": Setting(False, needs=(_IMAGES,)),
+    "data.validation_share": Setting(0.2, high=0.9),
+    "data.validation_classes": Setting("random", choices=("random", "adjacent")),
+    "data.split_seed": Setting(0),
+    "data.store": Setting(AUTO, choices=(AUTO, "device", "disk", "stream")),
+    "image.resize": Setting(AUTO, 8, 4096, sides=True, needs=(_IMAGES,)),
+    "image.size": Setting(AUTO, 8, 4096, sides=True, needs=(_IMAGES,)),
+    "image.fit": Setting(AUTO, choices=(AUTO, "crop", "pad", "stretch"), needs=(_IMAGES,)),
+    "augment.turned_classes": Setting(False, needs=(_TUNED,)),
+    "augment.flip": Setting(True, needs=(_UNTURNED,), unset=False),
+    "augment.distortion": Setting(0.0, high=0.5, needs=(_TUNED,)),
+    "augment.min_area": Setting(1.0, 0.01, 1, needs=(_TUNED, _CROPS)),
+    "model.backbone": Setting("timm/resnet50.tv_in1k", needs=(_IMAGES,)),
+    "model.weights": Setting("", needs=(_IMAGES,)),
+    "model.pooling": Setting((AUTO,), item=str, needs=(_IMAGES,)),
+    "model.frozen": Setting(False),
+    "model.tune_from": Setting(0, needs=(_TUNED,)),
+    "model.train_statistics": Setting(False, needs=(_TUNED,)),
+    "model.remat": Setting(False, needs=(_TUNED,)),
+    "model.precision": Setting(AUTO, choices=(AUTO, "float32", "bfloat16"), needs=(_IMAGES,)),
+    "model.width": Setting(512, 1, 65536),
+    "model.learners": Setting(3, 1, 64),
+    "model.group_sizes": Setting((), 1, item=int),
+    "model.weighting": Setting("score", choices=("score", "paper")),
+    "model.flip_average": Setting(False, needs=(_IMAGES,)),
+    "model.turn_per_learner": Setting(False, needs=(_set("augment.turned_classes"),)),
+    "head.shrinkages": Setting((), 1e-9, 1, item=float),
+    "head.whiten_again": Setting(False, needs=(_TUNED, _set("head.shrinkages"))),
+    "head.again_pooling": Setting((), item=str, needs=(_set("head.whiten_again"),)),
+    "head.again_group_sizes": Setting((), 1, item=int, needs=(_set("head.whiten_again"),)),
+    "head.dropout": Setting(0.0, high=0.95),
+    "loss.name": Setting("multi_similarity"),
+    "loss.rule": Setting("relative"),
+    "diversity.init": Setting("none", choices=_DIVERSITY_LOSSES, needs=(_ENSEMBLE,)),
+    "diversity.init_steps": Setting(300, needs=(_set("diversity.init"),)),
+    "diversity.auxiliary": Setting("none", choices=_DIVERSITY_LOSSES),
+    "diversity.lambda_div": Setting(5e-5, needs=(_set("diversity.auxiliary"),)),
+    "diversity.lambda_w": Setting(1e5, needs=(_set("diversity.auxiliary"),)),
+    "optimizer.name": Setting("adamw"),
+    "optimizer.learning_rate": Setting(5e-5, needs=(_TUNED,)),
+    "optimizer.head_learning_rate": Setting(1e-3),
+    "optimizer.weight_decay": Setting(1e-4),
+    "optimizer.warmup_share": Setting(0.05, high=1),
+    "optimizer.schedule": Setting("cosine"),
+    "optimizer.average": Setting(0.0, high=0.99999),
+    "train.steps": Setting(-1, -1, 2**31 - 1),
+    "train.batch_size": Setting(128, 3, 2**20),
+    "train.per_class": Setting(4, 2, 2**20),
+    "train.log_every": Setting(0),
+    "train.validate_every": Setting(0),
+    "train.checkpoint_every": Setting(0),
+    "train.fall_back": Setting(True),
+    "train.refit": Setting("none", choices=("none", "training", "all")),
+    "train.shard_parameters": Setting(False),
 }
-# Every other number may be anything from 0 up.
-_RANGES = {
-    "seed": (0, 2**31 - 1),
-    "data.validation_share": (0, 0.9),
-    "image.resize": (8, 4096),
-    "image.size": (8, 4096),
-    "augment.min_area": (0.01, 1),
-    "augment.distortion": (0, 0.5),
-    "model.width": (1, 65536),
-    "model.learners": (1, 64),
-    "head.dropout": (0, 0.95),
-    "optimizer.warmup_share": (0, 1),
-    "optimizer.average": (0, 0.99999),
-    "train.steps": (-1, 2**31 - 1),
-    "train.batch_size": (3, 2**20),
-    "train.per_class": (2, 2**20),
-}
-_ITEM_TYPES = {
-    "model.pooling": str,
-    "model.group_sizes": int,
-    "head.shrinkages": float,
-    "head.again_pooling": str,
-    "head.again_group_sizes": int,
-}
-_OPEN_SECTION = "loss.options."
+DEFAULTS = {key: setting.default for key, setting in SETTINGS.items()}
+_SIZES = ("model.group_sizes", "head.again_group_sizes")
+POOLINGS = ("model.pooling", "head.again_pooling")
+
+
+class _Origin(NamedTuple):
+    """What a config was made of. It travels with the config, for the next change."""
+
+    recipe: Settings
+    given: Settings
+    result: Settings
 
 
 def default_config(changes: Mapping[str, Any] | None = None) -> ConfigDict:
     """The locked defaults, with `changes` such as `{"train.steps": 100}` applied."""
-    return with_changes(ConfigDict(_DEFAULTS), changes or {})
+    return as_recipe(with_changes(_build(DEFAULTS, {}), changes or {}))
 
 
-def recorded_settings(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's settings by dotted key. A key newer than the run has its default."""
-    return flatten(_DEFAULTS) | flatten(record["config"])
+def as_recipe(config: ConfigDict) -> ConfigDict:
+    """A copy whose settings all give way to later changes, as a config file's do."""
+    return _build(settings_of(with_changes(config, {})), {})
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def with_changes(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
+    """A locked copy with the dotted keys of `changes` set, and every value checked."""
+    now = settings_of(config)
+    recipe, given, made = vars(config).get("_origin") or (DEFAULTS, {}, {})
+    assigned = {key: value for key, value in now.items() if value is not made.get(key)}
+    given = given | assigned
+    if changes.get("loss.name", config.loss.name) != config.loss.name:
+        # One loss's constants mean nothing to another.
+        recipe, given = (
+            {key: value for key, value in layer.items() if not key.startswith(_LOSS_OPTIONS)}
+            for layer in (recipe, given)
+        )
+    return _build(recipe, {key: _checked(key, v) for key, v in {**given, **changes}.items()})
+
+
+def settings_of(config: ConfigDict) -> Settings:
+    return flatten(config.to_dict())
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
     flat = {}
     for name, value in tree.items():
         if isinstance(value, Mapping):
@@ -144,55 +176,109 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def with_changes(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
-    """A locked copy of `config` with the dotted keys of `changes` set, and every value checked."""
-    defaults = flatten(_DEFAULTS)
-    settings = flatten(config.to_dict())
-    if changes.get("loss.name", config.loss.name) != config.loss.name:
-        # One loss's constants mean nothing to another.
-        settings = {k: v for k, v in settings.items() if not k.startswith(_OPEN_SECTION)}
-    result = ConfigDict(_DEFAULTS)
-    for key, value in {**settings, **changes}.items():
-        if key.startswith(_OPEN_SECTION):
-            result.loss.options[key.removeprefix(_OPEN_SECTION)] = _literal(value)
-        elif key in defaults:
-            section, _, name = key.rpartition(".")
-            (result[section] if section else result)[name] = _checked(
-                key, value, type(defaults[key])
+def nested(settings: Settings) -> dict[str, Any]:
+    tree: dict[str, Any] = {"loss": {"options": {}}}
+    for key, value in settings.items():
+        *sections, name = key.split(".", 2)
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    return tree
+
+
+def validated(config: ConfigDict) -> ConfigDict:
+    """A locked copy, once the settings are known to fit together."""
+    root = str(config.data.root)
+    if root and "://" not in root:  # The run's record must hold in any working directory.
+        root = os.path.abspath(os.path.expanduser(root))
+    config = with_changes(config, {"data.root": root})
+    model, settings = config.model, settings_of(config)
+    for key, setting in SETTINGS.items():
+        if settings[key] != setting.idle and (need := setting.unmet(settings)):
+            raise UserError(f"{key} has no effect here: it needs {need.text}. Leave it out.")
+    for key in _SIZES:
+        if (sizes := settings[key]) and (len(sizes), sum(sizes)) != (model.learners, model.width):
+            raise UserError(
+                f"{key} must be model.learners ({model.learners}) sizes that sum to model.width "
+                f"({model.width})."
             )
-        else:
-            raise unknown("config key", key, defaults)
-    result.lock()
-    result.loss.options.unlock()
-    return result
+    if model.learners > model.width:
+        raise UserError("model.learners cannot exceed model.width.")
+    if config.train.per_class >= config.train.batch_size:
+        raise UserError("train.per_class must be below train.batch_size, or no pair is negative.")
+    return config
 
 
-def _literal(value: Any) -> Any:
-    """The value that text from a command line stands for."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(value.lower(), value))
-    except (ValueError, SyntaxError):
-        return value
+def _build(recipe: Settings, given: Settings) -> ConfigDict:
+    # `_checked` sees to the types.
+    config = ConfigDict(nested(_followed(recipe, given)), type_safe=False).lock()
+    config.loss.options.unlock()
+    vars(config)["_origin"] = _Origin(recipe, given, settings_of(config))
+    return config
 
 
-def _checked(key: str, value: Any, kind: type) -> Any:
-    if kind is tuple:
-        items = value.strip("()[]").split(",") if isinstance(value, str) else value
-        items = items if isinstance(items, Iterable) else [items]
-        items = [item.strip(" '\"") if isinstance(item, str) else item for item in items]
-        return tuple(_checked(key, item, _ITEM_TYPES[key]) for item in items if item != "")
+def _followed(recipe: Settings, given: Settings) -> Settings:
+    """The recipe with the given settings, and with those that depend on them brought along."""
+    settings = recipe | given
+    if given.get("model.group_sizes") and "model.learners" not in given:
+        settings["model.learners"] = len(given["model.group_sizes"])
+    for key, setting in SETTINGS.items():
+        if key in given:
+            continue
+        if key in _SIZES and sum(recipe[key]) == recipe["model.width"]:
+            settings[key] = _scaled(
+                recipe[key], settings["model.width"], settings["model.learners"]
+            )
+        if key in POOLINGS and settings["model.backbone"] != recipe["model.backbone"]:
+            settings[key] = setting.default
+        if setting.unmet(settings) and not setting.unmet(recipe):
+            settings[key] = setting.idle
+    return settings
+
+
+def _scaled(sizes: tuple[int, ...], width: int, learners: int) -> tuple[int, ...]:
+    """The same shares of another width; or none, which has the sizes derived."""
+    ends = [round(end * width / sum(sizes)) for end in itertools.accumulate(sizes, initial=0)]
+    scaled = tuple(end - start for start, end in itertools.pairwise(ends))
+    return scaled if len(scaled) == learners and all(scaled) else ()
+
+
+def _checked(key: str, value: Any) -> Any:
+    if key.startswith(_LOSS_OPTIONS):
+        return _literal(value)
+    if key not in SETTINGS:
+        raise unknown("config key", key, SETTINGS)
+    setting = SETTINGS[key]
+    if setting.item:
+        return tuple(_scalar(key, item, setting.item) for item in _items(value))
+    if setting.sides and value != AUTO:
+        listed = _items(value.lower().replace("x", ",") if isinstance(value, str) else value)
+        if len(listed) not in (1, 2):
+            raise UserError(f"{key} must be one side, or height and width as in 224x112.")
+        height, width = (_scalar(key, side, int) for side in (listed[0], listed[-1]))
+        return height if height == width else (height, width)
+    return _scalar(key, value, type(setting.default))
+
+
+def _items(value: Any) -> list[Any]:
+    items = value.strip("()[]").split(",") if isinstance(value, str) else value
+    items = items if isinstance(items, Iterable) else [items]
+    stripped = (item.strip(" '\"") if isinstance(item, str) else item for item in items)
+    return [item for item in stripped if item != ""]
+
+
+def _scalar(key: str, value: Any, kind: type) -> Any:
+    setting = SETTINGS[key]
     if kind is str:
-        if key in _CHOICES and value not in _CHOICES[key]:
-            raise unknown(key, str(value), _CHOICES[key])
+        if setting.choices and value not in setting.choices:
+            raise unknown(key, str(value), setting.choices)
         return str(value)
-    parsed = _literal(value)
+    parsed, low, high = _literal(value), setting.low, setting.high
     if kind is bool:
         if parsed not in (True, False):
             raise UserError(f"{key} must be true or false, not {value!r}.")
         return bool(parsed)
-    low, high = _RANGES.get(key, (0, math.inf))
     is_number = hasattr(parsed, "__float__") and not isinstance(parsed, bool)
     if not (
         is_number and math.isfinite(parsed) and low <= parsed <= high and kind(parsed) == parsed
@@ -203,91 +289,11 @@ def _checked(key: str, value: Any, kind: type) -> Any:
     return kind(parsed)
 
 
-def validated(config: ConfigDict) -> ConfigDict:
-    """A locked copy, once the settings are known to fit together."""
-    config = with_changes(config, {})
-    model, root = config.model, config.data.root
-    if root and "://" not in root:  # The run's record must hold in any working directory.
-        config.data.root = os.path.abspath(os.path.expanduser(root))
-    if config.image.size > config.image.resize:
-        raise UserError("image.size is cut out of image.resize, so it cannot be larger.")
-    groups = {"model.group_sizes": model.group_sizes}
-    if may_whiten_again(config):
-        groups["head.again_group_sizes"] = config.head.again_group_sizes
-    for key, sizes in groups.items():
-        if sizes and (min(sizes) < 1 or (len(sizes), sum(sizes)) != (model.learners, model.width)):
-            raise UserError(
-                f"{key} must be model.learners ({model.learners}) positive sizes that "
-                f"sum to model.width ({model.width})."
-            )
-    if model.learners > model.width:
-        raise UserError("model.learners cannot exceed model.width.")
-    if config.train.per_class >= config.train.batch_size:
-        raise UserError("train.per_class must be below train.batch_size, or no pair is negative.")
-    if config.augment.flip and config.augment.turned_classes:
-        raise UserError("With augment.turned_classes a mirror image is another class: unset flip.")
-    if not all(0 < shrinkage <= 1 for shrinkage in config.head.shrinkages):
-        raise UserError("Each of head.shrinkages must be above 0 and at most 1.")
-    if config.head.whiten_again and not config.head.shrinkages:
-        raise UserError("Whitening needs head.shrinkages: give some, or unset head.whiten_again.")
-    if model.turn_per_learner and (model.frozen or not config.augment.turned_classes):
-        raise UserError(
-            "Only a backbone tuned with augment.turned_classes knows turned images: unset "
-            "model.turn_per_learner."
-        )
-    return config
-
-
-def may_whiten_again(config: ConfigDict) -> bool:
-    """Never with a frozen backbone, whose head would only return to its start."""
-    return config.head.whiten_again and not config.model.frozen
-
-
-def data_source(data: Any) -> dict[str, Any]:
-    """Those of a config's `data` settings that say which images to read."""
-    return {key: data[key] for key in ("layout", "root", "name", "crop_to_box")}
-
-
-def validation_split(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of `make_splits`, from settings by dotted key."""
-    return {
-        "validation_share": settings["data.validation_share"],
-        "adjacent": settings["data.validation_classes"] == "adjacent",
-        "seed": settings["data.split_seed"],
-    }
-
-
-def run_config_file(name: str) -> dict[str, Any]:
-    """Runs a config file and returns its globals. `configs/NAME.py` may be a shipped one."""
-    path = Path(name)
-    if not path.is_file() and path.parent.name in ("configs", ""):
-        shipped = Path(str(importlib.resources.files("bier_jax.configs")))
-        if not (shipped / path.name).is_file():
-            names = (f"configs/{file.name}" for file in shipped.glob("[!_]*.py"))
-            raise unknown("config file", name, names)
-        path = shipped / path.name
-    if not path.is_file() or path.suffix != ".py":
-        raise UserError(f"{name} is not a config file. Give a Python file with a get_config().")
-    return runpy.run_path(str(path))
-
-
-def split_recipe(name: str) -> tuple[str, str]:
-    file, separator, recipe = name.rpartition(".py:")
-    return (f"{file}.py", recipe) if separator else (name, "")
-
-
-def load_config(name: str, changes: Mapping[str, Any] | None = None) -> ConfigDict:
-    """The config of `FILE`, or of `FILE:RECIPE`, with `changes` applied."""
-    file, recipe = split_recipe(str(name))
-    get_config = run_config_file(file).get("get_config")
-    if get_config is None:
-        raise UserError(f"{name} defines no get_config().")
-    if recipe and not inspect.signature(get_config).parameters:
-        raise UserError(f"{file} has no recipes. Leave out ':{recipe}'.")
+def _literal(value: Any) -> Any:
+    """The value that text from a command line stands for."""
+    if not isinstance(value, str):
+        return value
     try:
-        config = get_config(recipe) if recipe else get_config()
-    except (AttributeError, KeyError, TypeError) as error:  # How a locked config refuses a change.
-        raise UserError(f"In {name}: {' '.join(str(error).split())}") from error
-    if not isinstance(config, ConfigDict):
-        raise UserError(f"get_config() in {name} must return what default_config() gives.")
-    return with_changes(config, changes or {})
+        return ast.literal_eval({"true": "True", "false": "False"}.get(value.lower(), value))
+    except (ValueError, SyntaxError):
+        return value

@@ -1,61 +1,50 @@
-"""Turns images into vectors with a stored model."""
+"""A model in use: images to vectors, search and export."""
 
-import collections
-import concurrent.futures
+import contextlib
+import dataclasses
 import itertools
 import logging
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
-from PIL import Image
 from tqdm import tqdm
 
 from bier_jax import files, mesh
-from bier_jax.data.batches import decode_batches
-from bier_jax.data.decode import decode
+from bier_jax.data.batches import decode_batches, map_ahead
+from bier_jax.data.decode import decode, is_one_image
 from bier_jax.data.records import Records
 from bier_jax.errors import UserError
-from bier_jax.metrics.embeddings import Embeddings, load_embeddings
-from bier_jax.metrics.neighbours import nearest
-from bier_jax.metrics.scoring import check_same_model, first_learners, keep_learners
+from bier_jax.gallery import search
+from bier_jax.metrics.embeddings import Embeddings
+from bier_jax.metrics.scoring import keep_learners
 from bier_jax.model.file import open_model
-from bier_jax.model.model import project
+from bier_jax.model.runner import Runner
 
 logger = logging.getLogger(__name__)
 
 
 class Embedder:
-    """A model in use. `bier_jax.load` makes one."""
+    """`bier_jax.load` makes one. It uses every device of this process."""
 
     def __init__(
         self, source: files.PathLike, *, learners: int | None = None, precision: str = "auto"
     ) -> None:
-        mesh.prepare_process()
-        self.model, whole_id = open_model(source)
-        self.group_sizes, self.model_id = keep_learners(self.model.group_sizes, whole_id, learners)
-        self._dtype = mesh.compute_dtype(precision)
-        self._weights = jax.device_put((self.model.variables, self.model.head))
-        self._compiled = jax.jit(
-            self._forward, static_argnums=2, compiler_options=mesh.compiler_options()
-        )
-        # Two batch shapes serve every input, so no new size compiles again.
-        self._large = self.model.extractor.images_per_pass()
-        self._small = max(1, self._large // 32)
+        whole, (whole_id, *self._former_ids) = open_model(source)
+        self.group_sizes, self.model_id = keep_learners(whole.group_sizes, whole_id, learners)
+        self.model = model = dataclasses.replace(whole, group_sizes=self.group_sizes)
+        devices, dtype = mesh.Devices.local(), mesh.compute_dtype(precision)
+        self._runner = Runner(model.extractor, dtype, devices, finish=model.project)
+        self._weights = devices.place((model.variables, model.head))
 
     @property
     def width(self) -> int:
         return sum(self.group_sizes)
 
     def embed(self, images: Any) -> np.ndarray:
-        """(N, width) float32 vectors of paths, PIL images or arrays. One image gives one row."""
-        is_one_array = hasattr(images, "ndim") and images.ndim in (2, 3)
-        if is_one_array or isinstance(images, str | bytes | os.PathLike | Image.Image):
-            images = [images]
-        found = [np.empty((0, self.width), np.float32)]
-        return np.concatenate(found + list(self._vectors(self._decoded(images))))
+        """(N, width) float32 vectors of paths, files, PIL images or arrays. One gives one row."""
+        found = self._vectors(self._decoded([images] if is_one_image(images) else images))
+        return np.concatenate([np.empty((0, self.width), np.float32), *found])
 
     def embed_records(self, records: Records) -> tuple[Embeddings, dict[int, str]]:
         """The vectors of every readable image, and what is wrong with each of the others."""
@@ -64,12 +53,11 @@ class Embedder:
 
         def readable() -> Iterator[np.ndarray]:
             geometry = self.model.extractor.geometry
-            for _, pixels, faults in decode_batches(records, geometry, self._large):
+            for _, pixels, faults in decode_batches(records, geometry, self._runner.batch_size):
                 for fault in faults.values():
                     logger.warning("Skipped: %s", fault)
                 broken.update(faults)
-                if len(pixels):
-                    yield pixels
+                yield pixels
 
         done = 0
         with tqdm(total=len(records), desc="Embedding", unit="image", disable=None, delay=1) as bar:
@@ -80,73 +68,42 @@ class Embedder:
         if not done:
             raise UserError("None of the images can be read.")
         kept = records.take(np.delete(np.arange(len(records)), list(broken)))
-        labels = kept.labels if (kept.labels != "").any() else None
-        found = Embeddings(vectors[:done], labels, kept.paths, self.model_id, self.group_sizes)
-        return found, broken
+        origin = {"model_id": self.model_id, "group_sizes": self.group_sizes}
+        return Embeddings.of(kept, vectors[:done], **origin), broken
 
     def search(
         self, images: Any, gallery: Embeddings | files.PathLike, k: int = 5
     ) -> list[list[dict[str, Any]]]:
         """For each image, its `k` nearest in the gallery: `{"path": ..., "score": ...}`."""
         gallery = self.open_gallery(gallery)
-        return matches(self.embed(images), gallery, k)
+        return search.matches(self.embed(images), gallery, k)
 
     def open_gallery(self, gallery: Embeddings | files.PathLike) -> Embeddings:
         """Reads an embeddings file once, for many searches. Another model's is refused."""
-        found = gallery if isinstance(gallery, Embeddings) else load_embeddings(gallery)
-        if found.model_id and self.model_id.startswith(f"{found.model_id}+"):
-            found = first_learners(found, len(self.group_sizes))
-        check_same_model(self.model_id, found.model_id)
-        return found
+        return search.open_gallery(gallery, [self.model_id, *self._former_ids])
 
     def export(self, out: files.PathLike, format: str = "onnx") -> None:
         """Writes the model, in float32, as `"onnx"` or `"stablehlo"`, and checks the file."""
         from bier_jax.export.write import export
+        from bier_jax.outputs import check_output
 
-        files.check_output(out)
-        extractor, weights = self.model.extractor, (self.model.variables, self.model.head)
-        notes = {"model_id": self.model_id, "resize": str(extractor.resize), "fit": extractor.fit}
+        check_output(out, format)
+        model, extractor = self.model, self.model.extractor
+        notes = {key: str(value) for key, value in extractor.preprocessing.items()}
         export(
-            lambda pixels: self._forward(weights, pixels, np.dtype(np.float32)),
-            *(extractor.resize, format, out, notes),
+            lambda inputs: model.project(model.head, extractor.features(model.variables, inputs)),
+            extractor.inputs,
+            out,
+            format=format,
+            metadata={"model_id": self.model_id, **notes},
         )
 
-    def _forward(self, weights: Any, pixels: jax.Array, dtype: Any) -> jax.Array:
-        variables, head = weights
-        features = self.model.extractor.features(variables, pixels, dtype)
-        return project(head, features, self.group_sizes, self.model.weighting)
-
     def _decoded(self, images: Iterable[Any]) -> Iterator[np.ndarray]:
-        geometry, remaining = self.model.extractor.geometry, iter(images)
-        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-            while batch := list(itertools.islice(remaining, self._large)):
-                yield np.stack(list(pool.map(lambda image: decode(image, geometry), batch)))
+        geometry, size = self.model.extractor.geometry, self._runner.batch_size
+        decoded = map_ahead(lambda image: decode(image, geometry), images, ahead=2 * size)
+        with contextlib.closing(decoded):
+            while batch := list(itertools.islice(decoded, size)):
+                yield np.stack(batch)
 
-    def _vectors(self, batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        """Keeps a batch running on the device while the next is decoded."""
-        running: collections.deque[tuple[jax.Array, int]] = collections.deque()
-
-        def oldest() -> np.ndarray:
-            vectors, rows = running.popleft()
-            return np.asarray(vectors)[:rows]
-
-        for pixels in batches:
-            shape = self._large if 2 * len(pixels) > self._large else self._small
-            for start in range(0, len(pixels), shape):
-                part = pixels[start : start + shape]
-                padded = part.take(np.arange(shape), axis=0, mode="clip")
-                running.append((self._compiled(self._weights, padded, self._dtype), len(part)))
-            while len(running) > 2:
-                yield oldest()
-        while running:
-            yield oldest()
-
-
-def matches(queries: np.ndarray, gallery: Embeddings, k: int) -> list[list[dict[str, Any]]]:
-    """Each query's neighbours. A gallery without paths is named by row number."""
-
-    def match(row: int, score: float) -> dict[str, Any]:
-        return {"path": str(row if gallery.paths is None else gallery.paths[row]), "score": score}
-
-    scores, rows = nearest(queries, gallery.vectors, k)
-    return [list(map(match, *found)) for found in zip(rows.tolist(), scores.tolist(), strict=True)]
+    def _vectors(self, arrays: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        return self._runner.run(self._weights, self._runner.padded(arrays))

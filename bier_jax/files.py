@@ -15,8 +15,6 @@ from typing import Any, NamedTuple, TypeVar
 import platformdirs
 from etils import epath
 
-from bier_jax.errors import UserError
-
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -66,7 +64,7 @@ def read_cached(path: Path, read: Callable[[Path], T]) -> T | None:
 
 def cache_sizes() -> dict[Path, int]:
     """The bytes in each kind of cache."""
-    folders = [cache_home() / kind for kind in (*_REBUILT_CACHES, "datasets")]
+    folders = [cache_home() / kind for kind in (*_REBUILT_CACHES, "datasets", "weights")]
     return {at: sum(f.stat().st_size for f in at.rglob("*") if f.is_file()) for at in folders}
 
 
@@ -105,14 +103,6 @@ def atomic(path: PathLike) -> Iterator[epath.Path]:
         raise
     finally:
         partial.unlink(missing_ok=True)
-
-
-def check_output(path: PathLike, suffix: str = "") -> None:
-    """Refuses, before any slow work, a place where the result could not or should not go."""
-    target = epath.Path(path)
-    if target.is_dir() or not target.name.lower().endswith(suffix):
-        raise UserError(f"Cannot write to {path}. Give the name of a {suffix or 'new'} file.")
-    target.parent.mkdir(parents=True, exist_ok=True)
 
 
 def write_json(path: PathLike, value: Any) -> None:

@@ -11,7 +11,8 @@ from typing import IO, NamedTuple
 from etils import epath
 
 from bier_jax import files
-from bier_jax.errors import UserError
+from bier_jax.errors import UserError, look_up
+from bier_jax.runs.folder import RunFolder
 
 _HEAD_BYTES = 2**16
 _FOREIGN = (ValueError, LookupError, TypeError, AttributeError, zipfile.BadZipFile)
@@ -68,12 +69,12 @@ def check_output(path: files.PathLike, kind: str) -> None:
       kind: "embeddings", "onnx", "stablehlo" or "search page".
     """
     target = epath.Path(path)
-    replaces = _replaces(target, _KINDS[kind])
+    replaces = _replaces(target, look_up("format", kind, _KINDS))
     if kind == "stablehlo":
         has_notes = _replaces(epath.Path(f"{target}.json"), _EXPORT_NOTES)
         if replaces and not has_notes:
             raise _another_kind(target, _KINDS[kind])
-    if _belongs_to_run(target):
+    if RunFolder(target.parent).owns(target.name):
         raise UserError(f"{path} belongs to the run in that folder. Give another name.")
     target.parent.mkdir(parents=True, exist_ok=True)
 
@@ -99,24 +100,3 @@ def _another_kind(target: epath.Path, kind: _Kind) -> UserError:
         f"{target} exists and is not {kind.name} from bier, so it was left as it is. "
         "Give another name, or delete it first."
     )
-
-
-def _belongs_to_run(target: epath.Path) -> bool:
-    """Whether a run, finished or not, writes this file."""
-    name, results = target.name.lower(), target.parent / "results.json"
-    if name not in ("embeddings.npz", "gallery.npz", "report.html") or not _is_run(target.parent):
-        return False
-    if name == "gallery.npz" and results.exists():
-        # Where every test image was a query, the run wrote no gallery, and the name is free.
-        with contextlib.suppress(*_FOREIGN):
-            scores = files.read_json(results)
-            queries = scores["queries"] + scores["queries_without_match"]
-            return target.exists() and queries < scores["data"]["test_images"]
-    return True
-
-
-def _is_run(folder: epath.Path) -> bool:
-    record = folder / "config.json"
-    with contextlib.suppress(*_FOREIGN):
-        return record.exists() and "bier_jax" in files.read_json(record)["versions"]
-    return False

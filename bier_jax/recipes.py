@@ -44,6 +44,11 @@ FROZEN_DINOV2 = FROZEN_RESNET | {
     "train.steps": 300,
 }
 
+FROZEN_SIGLIP2 = FROZEN_DINOV2 | {
+    "model.backbone": "google/siglip2-base-patch16-224",
+    "model.pooling": ("auto", "avg"),
+}
+
 # The paper's architecture, losses and preprocessing, and the optimiser of its authors' program.
 BIER: dict[str, Any] = {
     "image.fit": "pad",
@@ -74,6 +79,7 @@ RECIPES = {
     "fine-tuned-dinov2": FINE_TUNED_DINOV2,
     "frozen": FROZEN_RESNET,
     "frozen-dinov2": FROZEN_DINOV2,
+    "frozen-siglip2": FROZEN_SIGLIP2,
     "bier": BIER,
     "a-bier": A_BIER,
 }

@@ -1,22 +1,71 @@
+import numpy as np
 import pytest
 
-from bier_jax import UserError, default_config, load_config
+from bier_jax import UserError, default_config, load_config, mesh, recipes
 from bier_jax.config import validated, with_changes
+from bier_jax.runs.plan import make_plan
 from tests import tiny
 
 SHIPPED = sorted(path.name for path in (tiny.ROOT / "configs").glob("[!_]*.py"))
 
 
-@pytest.mark.parametrize("name", SHIPPED)
-def test_every_shipped_config_loads_from_any_folder(name, tmp_path, monkeypatch):
-    from bier_jax import mesh
-    from bier_jax.training import plan
+RECIPES = [f"cars.py:{name}" for name in recipes.RECIPES]
 
+
+def plan_of(name, changes=()):
+    return make_plan(validated(load_config(f"configs/{name}", dict(changes))), mesh.Devices.first())
+
+
+@pytest.mark.parametrize("name", SHIPPED + RECIPES)
+def test_width_learners_and_backbone_each_change_alone(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    config = validated(load_config(f"configs/{name}"))
-    trainer = plan.make_trainer(config, mesh.Devices.first())
-    assert sum(trainer.objective.group_sizes) == config.model.width
-    assert not config.data.crop_to_box
+
+    def heads(changes=()):
+        recipe = plan_of(name, changes).recipe
+        return [head for head in (recipe.starts.head, recipe.last_head) if head]
+
+    for before, head in zip(heads(), heads({"model.width": 256}), strict=True):
+        shares = np.divide(before.group_sizes, sum(before.group_sizes))
+        np.testing.assert_allclose(np.divide(head.group_sizes, 256), shares, atol=0.03)
+    for learners in (1, 2, 4):
+        assert {len(head.group_sizes) for head in heads({"model.learners": learners})} == {learners}
+    for backbone in ("resnet18", "facebook/dinov2-base"):
+        extractor = plan_of(name, {"model.backbone": backbone}).corpus.extractor
+        assert (extractor.backbone.name, extractor.pooling) == (backbone, ("auto",))
+        assert not any(head.more_pooling for head in heads({"model.backbone": backbone}))
+
+
+def test_an_assignment_is_a_change_like_any_other():
+    config = load_config("configs/cars_cpu.py")
+    config.model.width, config.model.backbone = 256, "resnet18"
+    model = validated(config).model
+    assert (model.group_sizes, model.pooling) == ((32, 224), ("auto",))
+
+
+def test_what_the_user_gave_outlasts_later_changes():
+    config = load_config("configs/cars_cpu.py", {"model.pooling": "max"})
+    assert with_changes(config, {"model.backbone": "resnet18"}).model.pooling == ("max",)
+
+
+def test_a_recipes_settings_give_way_where_they_no_longer_apply():
+    config = validated(load_config("configs/cars.py", {"model.frozen": True}))
+    assert (config.head.whiten_again, config.head.again_pooling) == (False, ())
+    assert not validated(default_config({"augment.turned_classes": True})).augment.flip
+
+
+@pytest.mark.parametrize(
+    ("changes", "resize", "size"),
+    [
+        ({}, (256, 256), (224, 224)),
+        ({"image.size": 448}, (512, 512), (448, 448)),
+        ({"image.resize": 128}, (128, 128), (112, 112)),
+        ({"image.size": "224x112"}, (256, 128), (224, 112)),
+        ({"image.size": 100, "image.resize": 100}, (100, 100), (100, 100)),
+    ],
+)
+def test_image_sides_that_are_not_given_follow_the_backbone(changes, resize, size):
+    backbone = plan_of("cars_cpu.py", changes).corpus.extractor.backbone
+    assert (backbone.resize, backbone.size) == (resize, size)
 
 
 def test_text_becomes_each_settings_type():
@@ -52,15 +101,18 @@ def test_another_loss_starts_without_the_first_ones_constants():
         ({"optimizer.learning_rate": -1}, "0 or more"),
         ({"model.frozen": "perhaps"}, "true or false"),
         ({"image.fit": "crops"}, "Did you mean 'crop'"),
-        ({"image.size": 300}, "cannot be larger"),
+        ({"image.size": 300, "image.resize": 256}, "cannot be larger"),
         ({"model.group_sizes": "1,2,3"}, "sum to model.width"),
-        ({"head.whiten_again": True}, "or unset head.whiten_again"),
-        ({"model.turn_per_learner": True}, "unset model.turn_per_learner"),
+        ({"head.whiten_again": True}, "whiten_again has no effect.*head.shrinkages"),
+        ({"model.turn_per_learner": True}, "it needs augment.turned_classes"),
+        ({"model.frozen": True, "optimizer.learning_rate": 1}, "needs a backbone that is tuned"),
+        ({"diversity.lambda_div": 1}, "needs diversity.auxiliary"),
+        ({"image.size": "1x2x3"}, "224x112"),
     ],
 )
 def test_a_bad_setting_is_named(changes, message):
     with pytest.raises(UserError, match=message):
-        validated(default_config(changes))
+        make_plan(validated(default_config(changes)), mesh.Devices.first())
 
 
 def test_a_misspelt_key_in_a_config_file_suggests_the_right_one(tmp_path):

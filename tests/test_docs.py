@@ -1,13 +1,11 @@
 """The manual's commands and examples, with a small stand-in for the pretrained backbone."""
 
-import dataclasses
 import functools
 import re
 import runpy
 import shlex
 import sys
 
-import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -15,10 +13,12 @@ from flax.traverse_util import flatten_dict
 from PIL import Image
 
 import bier_jax
-from bier_jax.backbones import backbone as backbones
+from bier_jax.backbones.description import REGISTERED, Description, registered
 from bier_jax.backbones.vit import VisionTransformer
 from bier_jax.config import flatten
 from bier_jax.main import execute, parse
+from bier_jax.model.extractor import ImageExtractor
+from bier_jax.model.model import untrained_model
 from tests import tiny
 
 PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
@@ -36,17 +36,12 @@ def users_folder(photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "photos").symlink_to(photos)
     Image.open(photos / "class 05/0.png").save("query.jpg", quality=100, subsampling=0)
-    name, published = "facebook/dinov2-small", backbones.BACKBONES["facebook/dinov2-small"]
+    name, weights = "facebook/dinov2-small", str(tmp_path / "stand-in.safetensors")
     trunk = functools.partial(VisionTransformer, width=64, patch=56, depth=1)
-    spec = dataclasses.replace(
-        published, trunk=trunk, weights="stand-in.safetensors", converter=None
-    )
-    monkeypatch.setitem(backbones.BACKBONES, name, spec)
-    module = backbones.build_backbone(name, pooling=["auto"])
-    variables = backbones.initial_variables(
-        module, image_size=224, weights="random", key=jax.random.key(0)
-    )
-    safetensors.numpy.save_file(flatten_dict(jax.device_get(variables), sep="/"), spec.weights)
+    stand_in = Description(name, REGISTERED, pretrained=True, folder=weights)
+    monkeypatch.setitem(registered, name, (stand_in, trunk))
+    variables = untrained_model(ImageExtractor(stand_in), "random").variables
+    safetensors.numpy.save_file(flatten_dict(variables, sep="/"), weights)
     return tmp_path
 
 
@@ -96,7 +91,7 @@ def test_a_config_file_registers_a_loss_and_a_backbone(photos, tmp_path, capsys)
         == 0
     )
     assert np.mean(tiny.losses(tmp_path)[-5:]) < np.mean(tiny.losses(tmp_path)[:5])
-    del backbones.BACKBONES["patches"]
+    del registered["patches"]
     assert execute(["evaluate", f"--model={tmp_path}"]) == 2
     assert "--register" in capsys.readouterr().err
     assert execute(["evaluate", f"--model={tmp_path}", f"--register={config}"]) == 0

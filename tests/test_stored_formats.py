@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 
 import bier_jax
-from bier_jax.backbones import backbone as backbones
+from bier_jax.backbones.description import registered
 from bier_jax.backbones.small import SmallNet
+from bier_jax.main import execute
 from bier_jax.metrics.embeddings import load_embeddings
 from tests import tiny
 
-SPEC = backbones.BackboneSpec(functools.partial(SmallNet, stages=((4,), (4,), (4,))))
+TRUNK = functools.partial(SmallNet, stages=((4,), (4,), (4,)))
 SETTINGS = {
     "model.backbone": "stored",
     "diversity.auxiliary": "activation",
@@ -42,8 +43,9 @@ def version(request):
 def stored(version, tmp_path, monkeypatch):
     shutil.unpack_archive(tiny.ROOT / f"tests/stored/{version}.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(backbones.BACKBONES, "stored", SPEC)
-    return tmp_path
+    bier_jax.register_backbone("stored", TRUNK)
+    yield tmp_path
+    del registered["stored"]
 
 
 def test_a_stored_model_gives_its_stored_embeddings(stored):
@@ -64,6 +66,23 @@ def test_a_stored_checkpoint_goes_on_as_its_run_did(stored, version, caplog):
     tiny.train("photos", run, SETTINGS | ADDED[version])
     assert "checkpoint of step 8" in caplog.text
     np.testing.assert_allclose(tiny.losses(run), expected, atol=1e-4)
+
+
+def test_a_stored_run_is_finished_reports_searches_and_extends(stored, version, capsys):
+    settings, results = SETTINGS | ADDED[version], tiny.read(stored / "run", "results.json")
+    assert tiny.train("photos", stored / "run", settings) == results
+    assert execute(["report", "run"]) == 0
+    assert f"{results['map@r']:.1%}" in (stored / "run/report.html").read_text()
+
+    path = str(load_embeddings("run/embeddings.npz").paths[0])
+    query = "photos" + path.rpartition("photos")[2]
+    assert execute(["search", "--model=run", "--gallery=run/embeddings.npz", "--k=1", query]) == 0
+    assert f"1.0000  {path}" in capsys.readouterr().out
+    assert execute(["evaluate", "--model=run"]) == 0
+    assert f"{results['map@r']:.2%}" in capsys.readouterr().out
+    assert tiny.train("photos", stored / "run", settings | {"train.steps": 16})[
+        "extended_from"
+    ] == [12]
 
 
 @pytest.mark.parametrize(

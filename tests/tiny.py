@@ -58,10 +58,13 @@ def config(photos, changes=()):
 
 def train(photos, folder, changes=()):
     """The results of a run, without the time that its report takes."""
+    from bier_jax import mesh
     from bier_jax.config import validated
-    from bier_jax.runs import run, run_folder
+    from bier_jax.runs import pipeline
+    from bier_jax.runs.folder import RunFolder
 
-    return run.train(validated(config(photos, changes)), run_folder.resolve(folder))[0]
+    mesh.prepare_process()
+    return pipeline.train(validated(config(photos, changes)), RunFolder(folder))
 
 
 def flags(photos, folder, changes=()):

@@ -6,7 +6,7 @@ from bier_jax.commands import output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--clear", action="store_true", help="delete all but downloaded data sets")
+    parser.add_argument("--clear", action="store_true", help="delete all but downloads")
 
 
 def run(args: Namespace) -> None:

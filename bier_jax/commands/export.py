@@ -14,5 +14,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     embedder = options.embedder_of(args)
     embedder.export(args.out, args.format)
-    side = embedder.model.extractor.resize
-    print(f"{args.out}: uint8 (batch, {side}, {side}, 3) to float32 (batch, {embedder.width}).")
+    like = embedder.model.extractor.inputs(1)
+    sides = ", ".join(map(str, like.shape[1:]))
+    print(f"{args.out}: {like.dtype} (batch, {sides}) to float32 (batch, {embedder.width}).")

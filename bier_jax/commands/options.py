@@ -15,7 +15,7 @@ def add_config(parser: ArgumentParser) -> None:
 
 
 def config_of(args: Namespace) -> Any:
-    from bier_jax.config import load_config
+    from bier_jax.config_file import load_config
 
     return load_config(args.config, args.changes)
 
@@ -32,7 +32,7 @@ def add_model(parser: ArgumentParser, alternatives: Any = None) -> None:
         "--precision",
         choices=("auto", "float32", "bfloat16"),
         default="auto",
-        help="auto is bfloat16 on an accelerator and float32 on a CPU",
+        help="auto is bfloat16 on an accelerator that has it, and otherwise float32",
     )
     parser.add_argument(
         "--register", metavar="FILE", help="the config file that registers the model's backbone"
@@ -40,10 +40,11 @@ def add_model(parser: ArgumentParser, alternatives: Any = None) -> None:
 
 
 def embedder_of(args: Namespace) -> "Embedder":
-    from bier_jax import api
+    from bier_jax import api, mesh
 
+    mesh.prepare_process()
     if args.register:
-        from bier_jax.config import run_config_file
+        from bier_jax.config_file import run_config_file
 
         run_config_file(args.register)
     return api.load(args.model, learners=args.learners, precision=args.precision)

@@ -86,5 +86,8 @@ def print_results(results: Mapping[str, Any], as_json: bool) -> None:
         print(
             f"Learners' Recall@1: {each}. Their correlation: {results['learner_correlation']:.3f}."
         )
+    if trained := results.get("data", {}).get("trained_on_images"):
+        scored = results["data"]["scored_images"]
+        print(f"The model was trained on {trained:,} of the {scored:,} scored images.")
     if "protocol" in results.get("data", {}):
         print(f"Protocol: {results['data']['protocol']}; split {results['data']['split']}.")

@@ -29,6 +29,7 @@ from bier_jax.core.similarity import (
     ensemble_score,
     learner_weights,
 )
+from bier_jax.core.whitening import class_statistics, whitened_start
 
 __all__ = [
     "Loss",
@@ -38,6 +39,7 @@ __all__ = [
     "adversarial_similarity",
     "binomial_deviance",
     "boosted_loss",
+    "class_statistics",
     "contrastive",
     "cosine_similarity",
     "derive_group_sizes",
@@ -54,4 +56,5 @@ __all__ = [
     "supervised_contrastive",
     "triplet",
     "unit_norm_penalty",
+    "whitened_start",
 ]

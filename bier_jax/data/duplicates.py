@@ -1,6 +1,7 @@
 """Identical files, and what each kind does to a score."""
 
 import collections
+import hashlib
 import logging
 from typing import Any
 
@@ -21,13 +22,19 @@ _MEANINGS = {
 }
 
 
+def content_keys(records: Records, survey: Survey) -> np.ndarray:
+    """A uint64 for each record, the same for those with the same bytes and the same box."""
+    keys = survey.digests[:, :8].copy().view("<u8").ravel()
+    for row in range(0 if records.boxes is None else len(records)):
+        if box := records.box(row):
+            keys[row] ^= np.frombuffer(hashlib.sha256(repr(box).encode()).digest(), "<u8")[0]
+    return keys
+
+
 def content_groups(records: Records, survey: Survey) -> np.ndarray:
-    """For each record, the index of the first one with the same bytes and the same box."""
-    keys = survey.digests
-    if records.boxes is not None:
-        keys = np.hstack([keys, np.ascontiguousarray(records.boxes).view(np.uint8)])
-    rows = np.ascontiguousarray(keys).view(f"V{keys.shape[1]}").ravel()
-    _, first, inverse = np.unique(rows, return_index=True, return_inverse=True)
+    """For each record, the index of the first one with its content."""
+    keys = content_keys(records, survey)
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     return first[inverse]
 
 

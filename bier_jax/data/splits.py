@@ -36,6 +36,10 @@ class Splits:
     notes: dict[str, Any]
     everything: np.ndarray  # all three parts, for fitting a final model after measuring
 
+    @property
+    def test_rows(self) -> np.ndarray:
+        return np.unique(np.concatenate([draws[0].rows for draws in self.tests.values()]))
+
 
 def make_splits(
     dataset: Dataset, survey: Survey, *, validation_share: float, seed: int, adjacent: bool = False

@@ -135,7 +135,7 @@ def choose_mode(
     needed = len(records) * height * width * channels
     if mode != "auto":
         reason = "as asked"
-    elif fits_on_device(needed, device_bytes, hosts):
+    elif hosts == 1 and needed <= device_bytes:
         mode, reason = "device", f"within its budget of {_size_text(device_bytes)}"
     elif hosts > 1:
         mode, reason = "stream", "each host reads only its part of a batch"
@@ -146,11 +146,6 @@ def choose_mode(
     amount = f"{len(records):,} images are {_size_text(needed)} at {height} x {width} px"
     log.info("Image store: %s (%s). %s.", mode, reason, amount)
     return mode
-
-
-def fits_on_device(needed: int, device_bytes: int, hosts: int) -> bool:
-    """Whether `auto` keeps this many bytes of pixels on the device."""
-    return hosts == 1 and needed <= device_bytes
 
 
 def _cache_folder(records: Records, geometry: Geometry) -> Path:

@@ -18,6 +18,11 @@ class Task:
     queries: np.ndarray
     gallery: np.ndarray | None
 
+    @property
+    def rows(self) -> np.ndarray:
+        """The records that it uses, in order."""
+        return np.union1d(self.queries, self.queries if self.gallery is None else self.gallery)
+
 
 def first_in_group(labels: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     """For each image, the index of the first of its class and group; its own if it has no group."""

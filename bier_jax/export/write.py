@@ -11,6 +11,7 @@ from jax import Array
 
 from bier_jax import files
 from bier_jax.errors import UserError, look_up
+from bier_jax.model.extractor import samples
 from bier_jax.privacy import shareable
 
 Embed = Callable[[Array], Array]
@@ -57,23 +58,23 @@ FORMATS = {"onnx": _write_onnx, "stablehlo": _write_stablehlo}
 
 def export(
     embed: Embed,
-    image_size: int | tuple[int, int],
-    format: str,
+    inputs: Callable[[Any], jax.ShapeDtypeStruct],
     out: files.PathLike,
+    *,
+    format: str,
     metadata: Mapping[str, str],
 ) -> None:
-    """Writes `embed`, from uint8 (B, height, width, 3) to float32 (B, D), to the file `out`.
+    """Writes `embed`, from a batch like `inputs(B)` to float32 (B, D), to the file `out`.
 
     `out` is replaced only if the file gives the same vectors as `embed`. ONNX holds `metadata`
     itself. StableHLO has no place for it, so it goes to `out` with ".json" added.
     """
     write, metadata = look_up("export format", format, FORMATS), shareable(metadata)
     (batch,) = jax.export.symbolic_shape("batch")
-    height, width = np.broadcast_to(image_size, 2).tolist()
-    images = jax.ShapeDtypeStruct((batch, height, width, 3), np.uint8)
     # By default accelerators multiply float32 with fewer bits, and would give other vectors.
     with jax.default_matmul_precision("highest"), files.atomic(out) as partial:
-        _check(write(embed, images, partial, metadata), embed, _patterns(height, width))
+        exported = write(embed, inputs(batch), partial, metadata)
+        _check(exported, embed, samples(inputs(max(_CHECKED_BATCH_SIZES))))
     if format == "stablehlo":
         files.write_json(f"{os.fspath(out)}.json", metadata)
 
@@ -92,11 +93,3 @@ def _check(exported: _Runner, embed: Embed, images: np.ndarray) -> None:
                 f"of {batch}), so nothing was written. Check that the model computes in float32 "
                 "and treats each image alone, or try the other format."
             )
-
-
-def _patterns(height: int, width: int) -> np.ndarray:
-    """Noisy patches of colour. Networks map all plain noise to nearly one vector."""
-    random = np.random.default_rng(0)
-    rows, columns = (np.arange(size) * 4 // size for size in (height, width))
-    colours = random.integers(0, 224, (max(_CHECKED_BATCH_SIZES), 4, 4, 3))[:, rows][:, :, columns]
-    return (colours + random.integers(0, 32, colours.shape)).astype(np.uint8)

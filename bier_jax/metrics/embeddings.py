@@ -1,6 +1,7 @@
 """The `.npz` file of embeddings, which other libraries can read and write too."""
 
 import dataclasses
+import os
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -34,6 +35,19 @@ class Embeddings:
     boxes: np.ndarray | None = None  # (N, 4) float32, NaN for a whole image.
     groups: np.ndarray | None = None  # A clip or a camera, say; "", NaN or None for no group.
     paths_folder: str | None = None  # The absolute folder that relative paths start from.
+
+    @classmethod
+    def of(cls, records: Any, vectors: np.ndarray, **origin: Any) -> "Embeddings":
+        """The vectors of a table of records. `origin` is their model's id and group sizes."""
+        return cls(
+            vectors,
+            labels=records.labels if (records.labels != "").any() else None,
+            paths=records.paths,
+            boxes=records.boxes,
+            groups=records.groups,
+            paths_folder=os.getcwd() if records.archive is None else None,
+            **origin,
+        )
 
     def take(self, rows: ArrayLike | slice) -> "Embeddings":
         """The embeddings at these positions, or where this mask is true."""

@@ -25,12 +25,6 @@ class Task(Protocol):
     def gallery(self) -> np.ndarray | None: ...
 
 
-def rows_of(*tasks: Task) -> np.ndarray:
-    """The records that these tasks use, in order."""
-    parts = [rows for task in tasks for rows in (task.queries, task.gallery) if rows is not None]
-    return np.unique(np.concatenate(parts))
-
-
 def sides(task: Task, rows: np.ndarray, found: Embeddings) -> tuple[Embeddings, Embeddings | None]:
     """The task's queries and gallery, out of the vectors `found` for the sorted `rows`."""
 

@@ -1,94 +1,148 @@
-"""A `model/` folder: `model.safetensors`, and a `config.json` with the preprocessing."""
+"""A `model/` folder: `model.safetensors`, and a `config.json` that says how to run it."""
 
 import dataclasses
-import hashlib
 import json
 import os
 from typing import Any
 
-import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
 from etils import epath
+from flax.errors import FlaxError
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bier_jax import files
-from bier_jax.backbones import backbone as backbones
+from bier_jax.backbones.description import Description, describe, released
 from bier_jax.errors import UserError, check_format_version
-from bier_jax.model.model import Extractor, Model
+from bier_jax.model.extractor import NAMING_KEYS, ImageExtractor, VectorExtractor, same_probe
+from bier_jax.model.model import Model, digest, untrained_model
 
-FORMAT_VERSION = 2
-
-
-def digest(arrays: Any, text: str = "") -> str:
-    hashed = hashlib.sha256(text.encode())
-    for array in jax.tree.leaves(arrays):
-        hashed.update(np.ascontiguousarray(array).data)
-    return hashed.hexdigest()[:16]
+FORMAT_VERSION = 3
+_WHAT_TO_GIVE = "Give a finished run's folder, its model/ folder, or a backbone's name on the hub."
 
 
 def save_model(folder: epath.Path, model: Model) -> str:
-    """Writes the model and returns its id, a digest of its weights and settings."""
-    flat = flatten_dict({**model.variables, "head": model.head}, sep="/")
-    # safetensors writes a transposed view's memory as it lies.
-    tensors = {name: np.ascontiguousarray(value) for name, value in flat.items()}
-    settings = {
-        **dataclasses.asdict(model.extractor),
-        "group_sizes": model.group_sizes,
-        "weighting": model.weighting,
-    }
-    model_id = digest(tensors, json.dumps(settings))
+    """Writes the model and returns its id."""
+    tensors, settings = _tensors(model), _settings(model)
+    model_id = _identity(tensors, settings)
+    if model.trained_on is not None:
+        tensors["trained_on"] = model.trained_on
     with files.atomic(folder / "model.safetensors") as partial:
         partial.write_bytes(safetensors.numpy.save(tensors, {"model_id": model_id}))
-    spec = backbones.BACKBONES[model.extractor.backbone]
     record = {"format_version": FORMAT_VERSION, "model_id": model_id, **settings}
-    files.write_json(folder / "config.json", {**record, "mean": spec.mean, "std": spec.std})
+    files.write_json(folder / "config.json", record)
     return model_id
 
 
-def open_model(source: files.PathLike) -> tuple[Model, str]:
-    """The model and its id, from a run folder, a `model/` folder or a backbone's name."""
+def open_model(source: files.PathLike) -> tuple[Model, list[str]]:
+    """A model from a run folder, a `model/` folder or a published backbone.
+
+    Its id comes with it, and then any that an earlier release gave to the same vectors.
+    """
     for folder in (epath.Path(source) / "model", epath.Path(source)):
-        if (folder / "model.safetensors").exists():
-            return _read(folder)
-    name = os.fspath(source)
-    if name in backbones.BACKBONES and backbones.weights_id(name, "") != backbones.RANDOM:
-        return _pretrained(name), backbones.BACKBONES[name].weights
-    published = sorted(name for name in backbones.BACKBONES if "/" in name)
-    raise UserError(
-        f"{source} holds no model. Give a finished run's folder, its model/ folder, or one of "
-        f"these backbones: {', '.join(published)}."
-    )
+        if (folder / "model.safetensors").exists() and (record := _record(folder)):
+            return _read(folder, record)
+    name, place = os.fspath(source), epath.Path(source)
+    # A mistyped `runs/NAME` must not be sent to the hub as the name of a model.
+    is_path = place.exists() or ("/" in name and place.parent.exists())
+    if is_path and (not (place / "config.json").exists() or _record(place)):
+        raise UserError(f"{source} holds no model. {_WHAT_TO_GIVE}")
+    try:
+        description = describe(name)
+    except UserError as error:
+        raise UserError(f"{error} {_WHAT_TO_GIVE}") from error
+    if not description.pretrained:
+        raise UserError(f"The backbone '{source}' has no published weights. Train it first.")
+    model = untrained_model(ImageExtractor(description))
+    return model, [_identity(_tensors(model), _settings(model)), description.published_as]
 
 
-def _pretrained(name: str) -> Model:
-    extractor = Extractor(name)
-    variables = backbones.initial_variables(
-        extractor.module(), image_size=extractor.size, weights="", key=jax.random.key(0)
-    )
-    return Model(extractor, variables, {}, (sum(extractor.widths(variables)),))
+def _tensors(model: Model) -> dict[str, np.ndarray]:
+    flat = flatten_dict({**model.variables, "head": model.head}, sep="/")
+    # safetensors writes a transposed view's memory as it lies.
+    return {name: np.asarray(value, order="C") for name, value in flat.items()}
 
 
-def _read(folder: epath.Path) -> tuple[Model, str]:
+def _settings(model: Model) -> dict[str, Any]:
+    extractor = model.extractor
+    settings = {
+        field.name: getattr(extractor, field.name) for field in dataclasses.fields(extractor)
+    }
+    if isinstance(extractor, ImageExtractor):
+        settings |= extractor.backbone.to_json() | extractor.preprocessing
+        settings["backbone"] = settings.pop("name")
+    probe = extractor.probe(model.variables)
+    return settings | {
+        "group_sizes": model.group_sizes,
+        "weighting": model.weighting,
+        "probe": probe,
+    }
+
+
+def _identity(tensors: dict[str, np.ndarray], settings: dict[str, Any]) -> str:
+    """It follows what is computed, and not what that is called."""
+    named = ("format_version", "model_id", "backbone", *NAMING_KEYS)
+    computed = {key: value for key, value in settings.items() if key not in named}
+    return digest(tensors, json.dumps(computed, sort_keys=True))
+
+
+def _record(folder: epath.Path) -> dict[str, Any] | None:
+    """The folder's `config.json`, unless that is another library's."""
     try:
         record = files.read_json(folder / "config.json")
-        check_format_version(record["format_version"], FORMAT_VERSION, folder)
-        if record["format_version"] == 1:
-            record["turns"] = 1
-        tree = unflatten_dict(
-            safetensors.numpy.load((folder / "model.safetensors").read_bytes()), "/"
+    except (FileNotFoundError, ValueError) as error:
+        raise _damaged(folder, error) from error
+    return record if "format_version" in record else None
+
+
+def _read(folder: epath.Path, record: dict[str, Any]) -> tuple[Model, list[str]]:
+    check_format_version(record["format_version"], FORMAT_VERSION, folder)
+    try:
+        tensors = safetensors.numpy.load((folder / "model.safetensors").read_bytes())
+        trained_on, tree = tensors.pop("trained_on", None), unflatten_dict(tensors, "/")
+        model = Model(
+            _extractor(record) if "backbone" in record else _vector_extractor(record),
+            variables={name: tree.get(name, {}) for name in ("params", "batch_stats")},
+            head=tree.get("head", {}),
+            group_sizes=tuple(record["group_sizes"]),
+            weighting=record["weighting"],
+            trained_on=trained_on,
         )
-        settings = {field.name: record[field.name] for field in dataclasses.fields(Extractor)}
-    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
-        raise UserError(f"The model in {folder} is damaged ({error}). Copy it again.") from error
-    if record["backbone"] not in backbones.BACKBONES:
+    except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise _damaged(folder, error) from error
+    _check_code(model, record.get("probe"), folder)
+    is_released = record["format_version"] < 3
+    return model, [record["model_id"] if is_released else _identity(tensors, record)]
+
+
+def _extractor(record: dict[str, Any]) -> ImageExtractor:
+    name = record["backbone"]
+    if record["format_version"] < 3:  # These name their architecture instead of describing it.
+        record = {"turns": 1} | released(name, record["mean"], record["std"]).to_json() | record
+    sides = {key: np.broadcast_to(record[key], 2).tolist() for key in ("resize", "size")}
+    fields = {field.name for field in dataclasses.fields(Description) if field.compare}
+    described = {key: value for key, value in record.items() if key in fields}
+    description = Description.from_json(described | sides | {"name": name})
+    pooling = tuple(record["pooling"])
+    return ImageExtractor(description, pooling, record["flip_average"], turns=record["turns"])
+
+
+def _vector_extractor(record: dict[str, Any]) -> VectorExtractor:
+    return VectorExtractor(record["width"], record["made_by"])
+
+
+def _check_code(model: Model, stored: list[float] | None, folder: epath.Path) -> None:
+    try:
+        found = model.extractor.probe(model.variables)
+    except (FlaxError, TypeError, ValueError):  # How code fails on weights of other shapes.
+        found, stored = [], [1]
+    if stored and not same_probe(found, stored):
         raise UserError(
-            f"The model in {folder} uses the backbone '{record['backbone']}', which is not "
-            "registered. Give the config file that registers it with --register=FILE."
+            f"The registered backbone no longer gives the vectors that the model in {folder} was "
+            "saved with. Register the code that it was trained with."
         )
-    extractor = Extractor(**{**settings, "pooling": tuple(record["pooling"])})
-    variables = {name: tree.get(name, {}) for name in ("params", "batch_stats")}
-    groups = tuple(record["group_sizes"])
-    model = Model(extractor, variables, tree.get("head", {}), groups, record["weighting"])
-    return model, record["model_id"]
+
+
+def _damaged(folder: epath.Path, error: Exception) -> UserError:
+    return UserError(f"The model in {folder} is damaged ({error}). Copy it again.")

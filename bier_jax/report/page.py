@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from bier_jax.config import reads_vectors
 from bier_jax.errors import UserError
 from bier_jax.files import PathLike
 from bier_jax.metrics.embeddings import Embeddings
@@ -17,9 +18,9 @@ from bier_jax.metrics.task import make_task
 from bier_jax.privacy import image_name, shareable
 from bier_jax.report import plots
 from bier_jax.report.examples import NEIGHBOURS, choose_examples, sample_pair_scores
-from bier_jax.report.run import read_run
 from bier_jax.report.templates import write_page
-from bier_jax.report.thumbnails import data_folder, is_vectors, run_thumbnails
+from bier_jax.report.thumbnails import data_folder, run_thumbnails
+from bier_jax.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Photo:
 
 def write_report(run_folder: PathLike) -> epath.Path:
     """Writes `report.html` into the folder of a finished run, and returns its path."""
-    run = read_run(run_folder)
+    run = RunFolder(run_folder).finished()
     task = make_task(run.queries, run.gallery)
     examples = choose_examples(task)
     data, shown = run.config["data"], examples.typical + examples.worst
@@ -53,7 +54,7 @@ def write_report(run_folder: PathLike) -> epath.Path:
         "report.html",
         run=run,
         name=run.folder.name or "Run",
-        given_vectors=is_vectors(data),
+        given_vectors=reads_vectors(data["root"]),
         headlines=_HEADLINES,
         queries=np.count_nonzero(task.matches),
         gallery_size=len(task.gallery),
@@ -82,7 +83,7 @@ def _photos(
     try:
         pictures = run_thumbnails(data, found, rows)
         # Given vectors need not come with pictures.
-        gone = len(pictures) < len(rows) and (pictures or not is_vectors(data))
+        gone = len(pictures) < len(rows) and (pictures or not reads_vectors(data["root"]))
         problem = "Some files have been moved or changed since the run." if gone else None
     except (UserError, OSError) as error:
         pictures, problem = {}, str(error)

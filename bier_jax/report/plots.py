@@ -13,9 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bier_jax.metrics.diagnostics import correlation_matrix
-from bier_jax.report.run import Run, recalls
 from bier_jax.report.style import BLUE, GREEN, GREY, INK, MUTED, ORANGE, plot_style
 from bier_jax.report.templates import data_uri
+from bier_jax.runs.folder import Run
 
 _MAX_CURVE_POINTS = 300
 _MAX_CORRELATED_VALUES = 5_000_000
@@ -92,14 +92,20 @@ def _recall_at_k(results: dict[str, Any]) -> Chart:
     axes.set_xscale("log")
     lines = (("trained", results, BLUE), ("untrained", results.get("untrained") or {}, GREY))
     for name, metrics, colour in lines:
-        if by_k := recalls(metrics):
+        if by_k := _recalls(metrics):
             axes.plot(list(by_k), list(by_k.values()), "o-", color=colour, label=name)
-    ks = list(recalls(results))
+    ks = list(_recalls(results))
     axes.set_xticks(ks, map(str, ks))
     axes.minorticks_off()
     return _chart(
         axes, "Recall@K", "The share of queries with a match among their first K results."
     )
+
+
+def _recalls(metrics: dict[str, Any]) -> dict[int, float]:
+    """Recall@K by ascending K."""
+    suffixes = {key.removeprefix("recall@"): value for key, value in metrics.items()}
+    return dict(sorted((int(k), value) for k, value in suffixes.items() if k.isdecimal()))
 
 
 def _score_histograms(positive: np.ndarray, negative: np.ndarray) -> Chart:

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from bier_jax.config import reads_vectors
 from bier_jax.data.decode import Geometry, decode
 from bier_jax.data.layouts.manifest import MANIFEST_SUFFIXES
 from bier_jax.data.records import Records, make_records
-from bier_jax.data.sources import FILE_LAYOUTS, read_dataset
+from bier_jax.data.sources import FILE_LAYOUTS
 from bier_jax.errors import UserError
 from bier_jax.files import cache_dir
 from bier_jax.metrics.embeddings import Embeddings
 from bier_jax.report.templates import data_uri
+from bier_jax.runs.inputs import DataSource
 
 _GEOMETRY = Geometry(176, "pad")
 _DECODERS = 8
@@ -46,33 +48,28 @@ def run_thumbnails(
     """A data URI for each of these rows of a run's embeddings whose image can still be read."""
     if found.paths is None:
         return {}
-    paths, root = np.asarray(found.paths, str), data.get("root", "")
-    if is_vectors(data):
+    paths, root = np.asarray(found.paths, str), data["root"]
+    if reads_vectors(root):
         paths = np.array([os.path.join(found.paths_folder or data_folder(data), p) for p in paths])
     elif not _files_suffice(data, found):
-        layout, name = data["layout"], data.get("name", "")
+        layout = data["layout"]
         # A report never starts a download.
         if layout in FILE_LAYOUTS and not root and not (cache_dir("datasets") / layout).exists():
             raise UserError(f"The '{layout}' data has not been downloaded on this machine.")
-        dataset = read_dataset(layout, root, crop_to_box=data.get("crop_to_box", False), name=name)
+        dataset = DataSource.of(data).read()
         return _look_up(dataset.records, paths, np.asarray(found.labels, str), rows)
     return thumbnails(make_records(paths, boxes=found.boxes), rows)
 
 
-def is_vectors(data: Mapping[str, Any]) -> bool:
-    """Whether a run with this `data` was given vectors, not images."""
-    return data.get("root", "").lower().endswith(".npz")
-
-
 def data_folder(data: Mapping[str, Any]) -> str:
-    root = data.get("root", "")
-    is_file = is_vectors(data) or root.lower().endswith(MANIFEST_SUFFIXES)
+    root = data["root"]
+    is_file = reads_vectors(root) or root.lower().endswith(MANIFEST_SUFFIXES)
     return os.path.dirname(root) if is_file else root.rstrip("/")
 
 
 def _files_suffice(data: Mapping[str, Any], found: Embeddings) -> bool:
     """Whether the images are files with known boxes, which spares listing the whole data set."""
-    may_be_cut = data.get("crop_to_box") or data.get("root", "").lower().endswith(MANIFEST_SUFFIXES)
+    may_be_cut = data["crop_to_box"] or data["root"].lower().endswith(MANIFEST_SUFFIXES)
     knows_boxes = found.boxes is not None or not may_be_cut
     first = str(np.asarray(found.paths)[0])
     return data["layout"] in FILE_LAYOUTS and knows_boxes and os.path.isfile(first)

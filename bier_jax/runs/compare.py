@@ -1,6 +1,6 @@
 """Fair comparisons: the same tuning budget, the same seeds, and the test classes scored once."""
 
-import hashlib
+import functools
 import json
 import logging
 from collections.abc import Mapping, Sequence
@@ -15,10 +15,16 @@ from bier_jax import __version__, files, mesh
 from bier_jax.config import validated, with_changes
 from bier_jax.errors import Diverged, UserError
 from bier_jax.metrics.scoring import Metrics
-from bier_jax.runs import run, run_folder
+from bier_jax.model.model import digest
+from bier_jax.runs import lock
+from bier_jax.runs.inputs import SplitRule
+from bier_jax.runs.pipeline import refit_part
+from bier_jax.runs.plan import CorpusPlan, Plan, make_plan
 from bier_jax.runs.variants import Changes, combinations
-from bier_jax.training import plan
-from bier_jax.training.problem import Problem
+from bier_jax.training.candidates import Journal, refit, select
+from bier_jax.training.corpus import Corpus, Part
+from bier_jax.training.fit import Fit
+from bier_jax.training.judge import Judge
 
 logger = logging.getLogger(__name__)
 
@@ -30,34 +36,41 @@ class _Trials:
 
     def __init__(self, folder: epath.Path) -> None:
         self._folder, self._devices = folder / "trials", mesh.Devices.first()
-        self._problem: Problem | None = None
+        # Neighbouring trials mostly share their features, their split and its whitening.
+        self._corpus = functools.lru_cache(maxsize=1)(CorpusPlan.open)
+        self._parts = functools.lru_cache(maxsize=1)(_parts)
 
-    def check(self, config: ConfigDict) -> None:
-        plan.make_trainer(validated(config), self._devices)
-        if config.train.refit == "all":
+    def plan(self, config: ConfigDict) -> Plan:
+        plan = make_plan(validated(config), self._devices)
+        if plan.refit == "all":
             raise UserError("A comparison cannot fit on the test classes: unset train.refit=all.")
+        return plan
 
     def result(self, config: ConfigDict, part: str) -> Metrics:
         """The metrics on `part`, which is "validation" or "test"."""
-        problem = self._problem = Problem.open(config, self._devices, self._problem)
+        plan = self.plan(config)
+        corpus = self._corpus(plan.corpus)
+        judge, training, larger = self._parts(corpus, plan.split, plan.refit)
         settings = {key: value for key, value in config.to_dict().items() if key != "cpu_advice"}
-        identity = json.dumps(
-            [settings, problem.content_id, problem.weights_id, __version__],
-            sort_keys=True,
-        )
-        path = self._folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:20]}.json"
+        inputs = [settings, corpus.survey.content_id, corpus.identity, __version__]
+        path = self._folder / f"{digest((), json.dumps(inputs, sort_keys=True))}.json"
         stored = files.read_json(path) if path.exists() else {"config": settings}
         if part not in stored:
-            if part == "validation" and problem.splits.validation is None:
+            if part == "validation" and judge.splits.validation is None:
                 raise UserError("Tuning needs validation classes: raise data.validation_share.")
-            chosen = run.select(config, problem)
+            fit = Fit(plan.recipe, training, plan.run_length(len(training.rows)))
+            chosen = select(fit, judge, Journal())
             if chosen.validation:
                 stored["validation"] = chosen.validation | {"best_step": chosen.step}
             if part == "test":
-                model = run.refit(config, problem, chosen).model
-                stored["test"] = problem.test(model, per_learner=True)[0]
+                stored["test"], _ = judge.test(refit(chosen, plan.recipe, larger, Journal()))
             files.write_json(path, stored)
         return stored[part]
+
+
+def _parts(corpus: Corpus, rule: SplitRule, scope: str) -> tuple[Judge, Part, Part | None]:
+    splits = rule.apply(corpus.dataset, corpus.survey)
+    return Judge(corpus, splits), Part(corpus, splits.train), refit_part(scope, corpus, splits)
 
 
 def compare(
@@ -73,7 +86,6 @@ def compare(
     """One row for each variant. Differences are from the first, paired by seed."""
     if min(seeds, folds) < 1:
         raise UserError("A comparison needs at least one seed and one fold.")
-    mesh.prepare_process()
     trials, points = _Trials(folder), combinations(tuning)
     # A variant's own settings come last, so that it can pin a key that the others tune.
     candidates = {
@@ -82,9 +94,9 @@ def compare(
     }
     for configs in candidates.values():
         for config in configs:
-            trials.check(config)
+            trials.plan(config)
     rows: list[dict[str, Any]] = []
-    with run_folder.exclusive(folder):
+    with lock.exclusive(folder):
         for name, configs in candidates.items():
             logger.info("Variant %d of %d: %s", len(rows) + 1, len(candidates), name)
             scores = [_tuning_score(trials, c, folds) for c in configs] if len(configs) > 1 else [0]

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bier_jax.config import run_config_file, split_recipe
+from bier_jax.config_file import run_config_file, split_recipe
 from bier_jax.errors import UserError
 
 Changes = dict[str, Any]

@@ -9,29 +9,31 @@ import optax
 from jax import Array
 
 from bier_jax import core
+from bier_jax.core.whitening import Start, map_features
+from bier_jax.training.corpus import Part
 from bier_jax.training.objective import diversity_loss
 
-_BATCH_SIZE = 256
+_BATCH_SIZE, _SAMPLE = 256, 20_000
 # The regressors' similarity is quartic in their weights, so their penalty must be far stiffer.
 _LAMBDA_W = {"activation": 1e2, "adversarial": 1e5}
 
 
 def decorrelate(
-    kernel: np.ndarray,
-    inputs: np.ndarray,
-    key: Array,
+    part: Part,
+    start: Start,
     *,
     loss: str,
     group_sizes: Sequence[int],
     steps: int,
     sgd: bool,
-) -> np.ndarray:
-    """`kernel` after `steps` of SGD with momentum, or of Adam.
+    seed: int,
+) -> Start:
+    """The start with its kernel after `steps` of SGD with momentum, or of Adam.
 
     Keep `steps` small: run to convergence, the activation loss moves `W` into the features'
     weakest directions, where the learners correlate again.
     """
-    lambda_w = _LAMBDA_W[loss]
+    lambda_w, kernel = _LAMBDA_W[loss], start.kernel
     # SGD's rate follows the penalty's curvature, which is 8 lambda_w over the number of columns.
     optimizer = optax.sgd(0.02 * kernel.shape[1] / lambda_w, 0.9) if sgd else optax.adam(1e-3)
 
@@ -52,4 +54,6 @@ def decorrelate(
 
         return jax.lax.fori_loop(0, steps, step, (head, optimizer.init(head)))[0]["kernel"]
 
-    return np.asarray(run(kernel, inputs, key))
+    sample = np.random.default_rng(seed).permutation(len(part.rows))[:_SAMPLE]
+    inputs = map_features(part.features[sample], start.mean, start.projection)
+    return start._replace(kernel=np.asarray(run(kernel, inputs, jax.random.key(seed))))

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from bier_jax import core
-from bier_jax.model.model import HIGHEST
 
 
 def diversity_loss(
@@ -33,9 +33,11 @@ class Objective:
         self, head: dict[str, Any], inputs: Array, labels: Array, lambda_div: Array
     ) -> tuple[Array, dict[str, Array]]:
         """The loss of `head` on `inputs` (N, K), and its terms for the log."""
-        outputs = jnp.matmul(inputs, head["kernel"], precision=HIGHEST)
+        outputs = jnp.matmul(inputs, head["kernel"], precision=jax.lax.Precision.HIGHEST)
         metric = core.boosted_loss(
-            *(outputs, labels, head.get("proxies")),
+            outputs,
+            labels,
+            head.get("proxies"),
             group_sizes=self.group_sizes,
             loss=self.loss,
             rule=self.rule,

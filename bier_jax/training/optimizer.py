@@ -13,11 +13,11 @@ _PROXY_SPEED_UP = 100  # As in the proxy-anchor paper: a proxy is pulled only no
 class Rates(NamedTuple):
     """The step takes these as arguments, so that runs that differ in them share its program."""
 
-    backbone: Array
-    head: Array
-    weight_decay: Array
-    steps: Array
-    warmup_steps: Array
+    backbone: Any
+    head: Any
+    weight_decay: Any
+    steps: Any
+    warmup_steps: Any
 
 
 SCHEDULES: dict[str, Callable[[Array], Array]] = {

@@ -1,6 +1,7 @@
 """The training step: one program over all devices, with pairs across the global batch."""
 
 import dataclasses
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
@@ -8,12 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from bier_jax.backbones.backbone import Backbone, trainable
-from bier_jax.data.augment import Augmentation, augment
-from bier_jax.mesh import Devices, compiler_options
-from bier_jax.model.model import HIGHEST
+from bier_jax import mesh
+from bier_jax.model.runner import compile_ahead
 from bier_jax.training.objective import Objective
 from bier_jax.training.optimizer import Rates, make_optimizer
+from bier_jax.training.sources import Batch, Source
 
 
 class State(NamedTuple):
@@ -31,16 +31,12 @@ class Constants(NamedTuple):
     seed: Any
     rates: Rates
     lambda_div: Any
-    mean: Any  # With `projection`, the fixed map before W; None if the source is mapped already.
-    projection: Any
+    fixed_map: tuple[Any, ...]
 
 
-class Batch(NamedTuple):
-    """Rows of `source`, which stays on the devices; or, with no `rows`, all of `source`."""
-
-    source: Any  # uint8 images, or the mapped features of a frozen backbone.
-    rows: Any
-    labels: Any
+class Programs(NamedTuple):
+    step: Future[Any]
+    all_finite: Future[Any]
 
 
 def weights_of(state: State) -> dict[str, Any]:
@@ -57,34 +53,27 @@ def all_finite(tree: Any) -> Array:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
-def map_features(features: Any, mean: Any, projection: Any) -> Array:
-    """The fixed map before `W`. A projection of one dimension scales each feature."""
-    centred = features - mean
-    if projection.ndim == 1:
-        return centred * projection
-    return jnp.matmul(centred, projection, precision=HIGHEST)
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Trainer:
     """Everything that shapes the step's program."""
 
+    source: Source
     objective: Objective
-    backbone: Backbone | None  # None when it is frozen.
-    augmentation: Augmentation
-    image_size: int
     dropout: float
     optimizer: str
     schedule: str
     average_decay: float
-    devices: Devices
     shard_parameters: bool
+    _programs: dict[str, Programs] = dataclasses.field(default_factory=dict, init=False)
 
-    def initial_state(self, variables: dict[str, Any], head: dict[str, Any]) -> State:
-        params = {"backbone": variables["params"] if self.backbone else {}, "head": head}
+    @property
+    def devices(self) -> mesh.Devices:
+        return self.source.devices
+
+    def initial_state(self, tuned: dict[str, Any], head: dict[str, Any]) -> State:
+        params = {"backbone": tuned["params"], "head": head}
         moments = self._optimizer(params, Rates(*jnp.ones(len(Rates._fields)))).init(params)
-        batch_stats = variables["batch_stats"] if self.backbone else {}
-        state = State(jnp.int32(0), params, batch_stats, moments, None, jnp.int32(0))
+        state = State(jnp.int32(0), params, tuned["batch_stats"], moments, None, jnp.int32(0))
         return state._replace(average=weights_of(state)) if self.average_decay else state
 
     def shardings(self, state: State) -> State:
@@ -92,17 +81,25 @@ class Trainer:
             return jax.tree.map(self.devices.spread, state)
         return jax.tree.map(lambda _: self.devices.replicated, state)
 
-    def jit(self, state: State, *, resident: bool) -> Any:
-        """`step` for the mesh. `resident` says that the whole source lies on every device."""
+    def jit(self, state: State, batch: Batch) -> Any:
+        """`step` for the mesh, and for arguments like these."""
         replicated, by_row = self.devices.replicated, self.devices.by_row
-        batch = Batch(replicated, by_row, by_row) if resident else Batch(by_row, None, by_row)
+        data = by_row if batch.rows is None else replicated
         return jax.jit(
             self.step,
-            in_shardings=(self.shardings(state), replicated, batch),
+            in_shardings=(self.shardings(state), replicated, Batch(data, by_row, by_row)),
             out_shardings=(self.shardings(state), replicated),
             donate_argnums=0,
-            compiler_options=compiler_options(),
+            compiler_options=mesh.compiler_options(),
         )
+
+    def compile(self, state: State, constants: Constants, batch: Batch) -> Programs:
+        """The programs for these shapes, which compile in the background and only once."""
+        shapes = str((state, batch))
+        if shapes not in self._programs:
+            lowered = self.jit(state, batch).lower(state, constants, batch), all_finite.lower(state)
+            self._programs[shapes] = Programs(*map(compile_ahead, lowered))
+        return self._programs[shapes]
 
     def step(self, state: State, constants: Constants, batch: Batch) -> tuple[State, dict]:
         gradients, (terms, batch_stats) = jax.grad(self._loss, has_aux=True)(
@@ -128,21 +125,14 @@ class Trainer:
         self, params: dict[str, Any], state: State, constants: Constants, batch: Batch
     ) -> tuple[Array, Any]:
         key = jax.random.fold_in(jax.random.key(constants.seed), state.step)
-        augment_key, dropout_key = jax.random.split(key)
-        inputs = batch.source if batch.rows is None else batch.source[batch.rows]
-        labels, batch_stats = batch.labels, state.batch_stats
-        if self.backbone:
-            views, labels = augment(
-                augment_key, inputs, labels, self.image_size, self.augmentation, self.backbone.dtype
-            )
-            parts, changed = self.backbone.apply(
-                {"params": params["backbone"], "batch_stats": batch_stats},
-                jax.lax.with_sharding_constraint(views, self.devices.by_row),
-                train=True,
-                mutable=["batch_stats"],
-            )
-            batch_stats = changed.get("batch_stats", batch_stats)
-            inputs = map_features(jnp.concatenate(parts, -1), constants.mean, constants.projection)
+        source_key, dropout_key = jax.random.split(key)
+        inputs, labels, batch_stats = self.source.encode(
+            {"params": params["backbone"], "batch_stats": state.batch_stats},
+            batch.data if batch.rows is None else batch.data[batch.rows],
+            batch.labels,
+            key=source_key,
+            fixed_map=constants.fixed_map,
+        )
         if self.dropout:
             kept = jax.random.bernoulli(dropout_key, 1 - self.dropout, inputs.shape)
             inputs = inputs * kept / (1 - self.dropout)
@@ -151,7 +141,7 @@ class Trainer:
         return loss, (terms, batch_stats)
 
     def _optimizer(self, params: dict[str, Any], rates: Rates) -> optax.GradientTransformation:
-        tuned = trainable(self.backbone, params["backbone"]) if self.backbone else {}
+        tuned = self.source.trainable(params["backbone"])
         parts = {
             "backbone": jax.tree.map(lambda is_tuned: "backbone" if is_tuned else "frozen", tuned),
             "head": {name: name if name == "proxies" else "head" for name in params["head"]},

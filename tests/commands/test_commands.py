@@ -1,7 +1,9 @@
+import io
 import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -62,11 +64,75 @@ def test_every_route_gives_the_same_vectors(bier, finished_run, gallery, tmp_pat
         np.testing.assert_allclose(vectors, trained["embeddings"], atol=1e-5)
 
 
-def test_new_batch_sizes_do_not_compile(finished_run):
+def test_new_batch_sizes_do_not_compile(finished_run, caplog):
     model = bier_jax.load(finished_run)
-    for count in (0, 1, 2, 7, 30, 150, 197, 400):
-        assert model.embed(np.zeros((count, 10, 10, 3), np.uint8)).shape == (count, 12)
-    assert model._compiled._cache_size() == 2
+    with jax.log_compiles():
+        for count in (0, 1, 2, 7, 30, 150, 197, 400):
+            assert model.embed(np.zeros((count, 10, 10, 3), np.uint8)).shape == (count, 12)
+    assert caplog.text.count("Compiling jit(forward)") == 2
+
+
+def test_loading_and_embedding_leave_the_process_as_it_was(finished_run, photos):
+    script = f"""
+import ctypes, os, sys, jax, numpy, threadpoolctl, PIL.Image
+def state():
+    threads = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()[:1]]
+    settings = jax.config.jax_compilation_cache_dir, PIL.Image.MAX_IMAGE_PIXELS
+    return dict(os.environ), threads, settings
+jax.devices()
+before = state()
+class Watched(ctypes.CDLL):
+    def __getattr__(self, name):
+        assert name != "mallopt"
+        return super().__getattr__(name)
+ctypes.CDLL = Watched
+import bier_jax
+bier_jax.load({str(finished_run)!r}).embed({str(photos / "class 00/0.png")!r})
+assert state() == before and sys.modules.get("torch", 0) is not None
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_an_open_file_is_embedded_as_its_bytes_are(finished_run, photos):
+    model, path = bier_jax.load(finished_run), photos / "class 00/0.png"
+    with path.open("rb") as file:
+        found = [model.embed(file), model.embed([io.BytesIO(path.read_bytes())])]
+    np.testing.assert_array_equal(found, [model.embed(path)] * 2)
+
+
+def test_embedding_works_without_a_cache(bier, finished_run, photos, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("BIER_CACHE", str(tmp_path / "file"))
+    assert "144 vectors" in bier(
+        "embed", f"--model={finished_run}", f"--out={tmp_path}/o.npz", photos
+    )
+
+
+def test_no_command_replaces_a_file_of_another_kind(bier, finished_run, photos, gallery, tmp_path):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    photo, theirs = Path(shutil.copy(photos / "class 00/0.png", tmp_path)), tmp_path / "theirs.npz"
+    np.savez(theirs, embeddings=np.eye(3))
+    for target, words in {
+        run / "model/model.safetensors": ["export", "--out={}"],
+        photo: ["export", "--format=stablehlo", "--out={}"],
+        theirs: ["embed", "--out={}", photo],
+        run / "report.html": ["search", f"--gallery={gallery}", "--html={}", photo],
+    }.items():
+        before = target.read_bytes()
+        refusal = bier(*(str(word).format(target) for word in words), f"--model={run}", status=2)
+        assert target.name in refusal
+        assert target.read_bytes() == before
+
+
+def test_a_users_gallery_in_the_run_folder_does_not_reach_the_report(
+    bier, finished_run, gallery, tmp_path
+):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    bier("report", run)
+    before = (run / "report.html").read_text()
+    shutil.copy(gallery, run / "gallery.npz")
+    bier("report", run)
+    assert (run / "report.html").read_text() == before
 
 
 def test_evaluating_a_model_or_its_embeddings_repeats_the_runs_figures(bier, finished_run):
@@ -93,6 +159,44 @@ def test_evaluating_on_data_scores_every_class(bier, finished_run, photos, galle
     )
     assert found["queries"] == 144
     assert 0 < found["nmi"] <= 1
+    assert (
+        found["data"]["trained_on_images"]
+        == tiny.read(finished_run, "results.json")["data"]["train_images"]
+    )
+
+
+def test_evaluating_on_data_that_names_its_parts_scores_its_test_part(
+    bier, finished_run, photos, tmp_path
+):
+    unseen = sorted(set(np.load(finished_run / "embeddings.npz")["labels"]))
+    for folder in photos.iterdir():
+        shutil.copytree(
+            folder, tmp_path / ("test" if folder.name in unseen else "train") / folder.name
+        )
+    command = ["evaluate", f"--model={finished_run}", f"--data={tmp_path}"]
+    found = json.loads(bier(*command, "--json"))
+    assert found["map@r"] == pytest.approx(tiny.read(finished_run, "results.json")["map@r"])
+    assert (found["queries"], found["data"]["trained_on_images"]) == (36, 0)
+    trained = tiny.read(finished_run, "results.json")["data"]["train_images"]
+    assert f"{trained} of the 108" in bier(*command[:2], f"--data={tmp_path}/train")
+
+
+def test_frames_of_one_clip_are_neither_matches_nor_misses(bier, finished_run, photos, tmp_path):
+    """Each class has two clips of three frames, and the oracle drops a query's own."""
+    rows = [(photos / f"class 0{c}/{n}.png", c, n // 3) for c in range(8) for n in range(6)]
+    table = tmp_path / "clips.csv"
+    table.write_text("\n".join(["path,label,sequence", *(",".join(map(str, row)) for row in rows)]))
+    paths, labels, clips = map(np.array, zip(*rows, strict=True))
+    vectors = bier_jax.load(finished_run).embed(paths)
+    own = (labels[:, None] == labels) & (clips[:, None] == clips)
+    expected = np.mean(labels[np.where(own, -9, vectors @ vectors.T).argmax(1)] == labels)
+
+    bier("embed", f"--model={finished_run}", f"--out={tmp_path}/clips.npz", table)
+    for words in (
+        [f"--model={finished_run}", f"--data={table}"],
+        [f"--embeddings={tmp_path}/clips.npz"],
+    ):
+        assert json.loads(bier("evaluate", *words, "--json"))["recall@1"] == pytest.approx(expected)
 
 
 def test_a_manifests_queries_are_scored_against_its_gallery(bier, finished_run, photos, tmp_path):
@@ -168,7 +272,8 @@ def test_the_cache_can_be_found_and_cleared(bier, tmp_path, monkeypatch):
         ("--config=configs/demo.py --config.loss.options.alfa=1", "Did you mean 'alpha'"),
         ("--config=configs/demo.py --config.loss.options.alpha=2,0", "must be a number"),
         ("--config=configs/demo.py --processes=2", "together"),
-        ("embed --model=nowhere --out=x.npz .", "holds no model"),
+        ("embed --model=nowhere --out=x.npz .", "Give a finished run"),
+        ("embed --model={run}/../rnu --out=x.npz .", "holds no model"),
         ("embed --model={run} --out=photo.jpg .", ".npz"),
         ("embed --model={run} --learners=4 --out=x.npz .", "3 learner"),
         ("evaluate --embeddings=unlabelled.npz", "no labels"),

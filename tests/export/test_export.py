@@ -13,7 +13,8 @@ import onnx
 import onnxruntime
 import pytest
 
-from bier_jax.backbones.backbone import Backbone, BackboneSpec
+from bier_jax.backbones.backbone import Backbone
+from bier_jax.backbones.description import REGISTERED, Description
 from bier_jax.backbones.googlenet import Inception
 from bier_jax.backbones.pooling import KINDS
 from bier_jax.backbones.resnet import ResNet
@@ -43,9 +44,16 @@ TRUNKS = {
 }
 
 
+def write(embed, size, format, out, metadata):
+    def inputs(count):
+        return jax.ShapeDtypeStruct((count, *size, 3), np.uint8)
+
+    export(embed, inputs, out, format=format, metadata=metadata)
+
+
 def make_embed(name):
     kinds = tuple(kind for kind in KINDS if kind != "cls")
-    backbone = Backbone(BackboneSpec(TRUNKS[name]), (*kinds, "avg@0"), remat=True)
+    backbone = Backbone(Description(name, REGISTERED), TRUNKS[name], (*kinds, "avg@0"), remat=True)
     random = np.random.default_rng(0)
 
     def fill(leaf):
@@ -70,7 +78,7 @@ def make_embed(name):
 def test_onnx_gives_the_models_vectors_at_another_batch_size(name, tmp_path):
     embed, out = make_embed(name), tmp_path / "model.onnx"
 
-    export(embed, SIZE, "onnx", out, {"model_id": "abc"})
+    write(embed, (SIZE, SIZE), "onnx", out, {"model_id": "abc"})
 
     model = onnx.load(out)
     onnx.checker.check_model(model, full_check=True)
@@ -83,7 +91,7 @@ def test_onnx_gives_the_models_vectors_at_another_batch_size(name, tmp_path):
 def test_stablehlo_gives_the_models_vectors_and_serves_every_platform(tmp_path):
     embed, out = make_embed("resnet"), tmp_path / "model.stablehlo"
 
-    export(embed, SIZE, "stablehlo", out, {"model_id": "abc"})
+    write(embed, (SIZE, SIZE), "stablehlo", out, {"model_id": "abc"})
 
     exported = jax.export.deserialize(bytearray(out.read_bytes()))
     assert exported.platforms == ("cpu", "cuda", "tpu")
@@ -108,7 +116,7 @@ def test_a_failed_export_leaves_the_old_file(embed, format, message, tmp_path):
     (tmp_path / "model").write_text("old")
 
     with pytest.raises(UserError, match=message):
-        export(embed, SIZE, format, tmp_path / "model", {})
+        write(embed, (SIZE, SIZE), format, tmp_path / "model", {})
 
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
@@ -116,11 +124,11 @@ def test_a_failed_export_leaves_the_old_file(embed, format, message, tmp_path):
 def test_missing_onnx_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(UserError, match=r"bier_jax\[onnx\]"):
-        export(colours, SIZE, "onnx", tmp_path / "model.onnx", {})
+        write(colours, (SIZE, SIZE), "onnx", tmp_path / "model.onnx", {})
 
 
 def test_images_need_not_be_square(tmp_path):
-    export(colours, (6, 10), "onnx", tmp_path / "model.onnx", {})
+    write(colours, (6, 10), "onnx", tmp_path / "model.onnx", {})
     (images,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").get_inputs()
     assert images.shape[1:] == [6, 10, 3]
 
@@ -132,7 +140,7 @@ def test_a_file_names_no_folder_of_its_maker(format, tmp_path):
 
     settings = dict(jax.config.values)
     jax.jit(embed)(IMAGES)
-    export(embed, SIZE, format, tmp_path / "model", {"model_id": __file__})
+    write(embed, (SIZE, SIZE), format, tmp_path / "model", {"model_id": __file__})
     written = b"".join(path.read_bytes() for path in tmp_path.iterdir())
     for source in (__file__, jax.__file__, inspect.getfile(export)):
         assert os.fsencode(Path(source).parents[1]) not in written

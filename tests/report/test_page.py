@@ -58,6 +58,7 @@ def write_images(root):
 
 def write_run(folder, data, results, queries, **config):
     record = {"config": {"seed": 0, "data": data, **config}, "versions": {"jax": "0.10.2"}}
+    record |= {"format_version": 1, "data_id": "", "steps": 3}
     save_embeddings(folder / "embeddings.npz", queries)
     (folder / "config.json").write_text(json.dumps(record))
     (folder / "results.json").write_text(json.dumps(results))
@@ -71,6 +72,7 @@ def bare_run(tmp_path):
     results = retrieval_metrics(
         queries.vectors, queries.labels, gallery=gallery.vectors, gallery_labels=gallery.labels
     )
+    results["data"] = {"test_images": 12}
     write_run(
         tmp_path / "run", {"layout": "folder", "root": str(tmp_path / "data")}, results, queries
     )

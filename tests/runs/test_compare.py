@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from bier_jax.main import execute
-from bier_jax.runs import compare, run
-from bier_jax.training.problem import Problem
+from bier_jax.runs import compare
 from tests import tiny
 
 
@@ -15,11 +14,7 @@ def test_an_interval_is_students():
     assert compare.estimate([1])["interval"] is None
 
 
-def test_variants_are_tuned_on_validation_scored_once_and_resumed(
-    photos, tmp_path, monkeypatch, capsys
-):
-    tested, test = [], Problem.test
-    monkeypatch.setattr(Problem, "test", lambda *a, **k: tested.append(1) or test(*a, **k))
+def test_variants_are_tuned_on_validation_scored_once_and_resumed(photos, tmp_path, capsys):
     command = [
         *("compare", *tiny.flags(photos, tmp_path, {"model.frozen": True}), "--seeds=2"),
         *("--variant=one model.learners=1", "--variant=three model.learners=3"),
@@ -27,7 +22,8 @@ def test_variants_are_tuned_on_validation_scored_once_and_resumed(
     ]
     assert execute([*command, "--json"]) == 0
     one, three = json.loads(capsys.readouterr().out)
-    assert len(tested) == 4
+    trials = {path: path.read_text() for path in (tmp_path / "trials").iterdir()}
+    assert sum("test" in json.loads(trial) for trial in trials.values()) == 4
     for row in (one, three):
         best = max(row["tuning"], key=lambda trial: trial["map@r"])
         assert best | row["tuned"] == best
@@ -35,7 +31,8 @@ def test_variants_are_tuned_on_validation_scored_once_and_resumed(
     assert three["difference"]["map@r"]["values"] == pytest.approx(paired)
     assert (len(three["learner_recall@1"]), one["learner_correlation"]) == (3, None)
 
-    monkeypatch.delattr(run, "select")
+    written = {path: path.stat().st_mtime_ns for path in trials}
     assert execute(command) == 0
+    assert {path: path.stat().st_mtime_ns for path in (tmp_path / "trials").iterdir()} == written
     assert f"{100 * three['map@r']['mean']:.2f} ±" in capsys.readouterr().out
     assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")

@@ -1,14 +1,18 @@
 """The same run on one device, on several, and on several hosts."""
 
+import os
 import shutil
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 
+import bier_jax
 from benchmarks.jobs import step_program
 from bier_jax import UserError, mesh
-from bier_jax.training.step import Batch
+from bier_jax.training.sources import Batch
 from tests import tiny
 
 
@@ -56,6 +60,24 @@ def test_two_hosts_of_two_devices_train_evaluate_save_and_resume(photos, finishe
     assert tiny.read(second, "results.json") == tiny.read(first, "results.json")
 
 
+def test_embedding_uses_every_device_and_gives_the_same_vectors(photos, finished_run, tmp_path):
+    script = (
+        "import sys, jax, bier_jax.main as m, bier_jax.model.runner as r; run = r.Runner.run\n"
+        "def seen(self, weights, batches):\n"
+        "    print(len(jax.tree.leaves(weights)[0].devices()), self.batch_size % 4)\n"
+        "    return run(self, weights, batches)\n"
+        "r.Runner.run = seen; m.main()"
+    )
+    words = ["embed", f"--model={finished_run}", f"--out={tmp_path}/four.npz", photos]
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script, *words], env={**os.environ, "JAX_NUM_CPU_DEVICES": "4"}
+    )
+    assert printed.startswith(b"4 0")
+    found = np.load(tmp_path / "four.npz")
+    expected = bier_jax.load(finished_run).embed(found["paths"])
+    np.testing.assert_allclose(found["embeddings"], expected, atol=1e-5)
+
+
 def test_a_batch_that_does_not_divide_is_refused_with_the_nearest_sizes(monkeypatch):
     monkeypatch.setattr(mesh.Devices, "count", 8)
     with pytest.raises(UserError, match="96 or 104"):
@@ -71,7 +93,7 @@ def test_the_step_lowers_for_a_tpu(backbone, monkeypatch):
     state, rows = jax.eval_shape(initial_state), jax.ShapeDtypeStruct((128,), np.int32)
     batch = Batch(jax.ShapeDtypeStruct((999, 256, 256, 3), np.uint8), rows, rows)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    traced = trainer.jit(state, resident=True).trace(state, constants, batch)
+    traced = trainer.jit(state, batch).trace(state, constants, batch)
     program = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert "stablehlo.dot_general" in program
     assert "xbf16>" in program

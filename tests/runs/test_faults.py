@@ -111,13 +111,13 @@ def test_a_full_disk_is_named_and_harms_no_earlier_checkpoint(
 
 
 def test_a_cache_write_that_is_cut_short_names_its_file(photos, tmp_path, monkeypatch, capsys):
-    def cut_short(*args):
+    def cut_short(*args, **options):
         raise OSError("55296 requested and 51168 written")  # NumPy's words for a full disk.
 
     monkeypatch.setenv("BIER_CACHE", str(tmp_path))
-    monkeypatch.setattr(np, "save", cut_short)
+    monkeypatch.setattr(np, "savez", cut_short)
     assert execute(tiny.flags(photos, tmp_path / "run")) == 2
-    assert re.search(r"Could not write .*features.* disk is not full", capsys.readouterr().err)
+    assert re.search(r"Could not write .*bier_jax.* disk is not full", capsys.readouterr().err)
 
 
 def test_a_loss_that_turns_nan_stops_the_run_at_its_step(photos, unfinished, monkeypatch):
@@ -126,3 +126,14 @@ def test_a_loss_that_turns_nan_stops_the_run_at_its_step(photos, unfinished, mon
     with pytest.raises(UserError, match="at step 13"):
         tiny.train(photos, unfinished, {"train.steps": 20, "train.log_every": 10})
     assert sorted(path.name for path in (unfinished / "checkpoints").iterdir()) == ["12", "8"]
+
+
+def test_vectors_that_overflow_at_validation_are_divergence_with_its_step(photos, tmp_path):
+    """One step at this rate leaves weights that are finite, and features that are not."""
+    wild = {
+        "optimizer.learning_rate": 1e30,
+        "train.validate_every": 1,
+        "model.train_statistics": False,
+    }
+    with pytest.raises(UserError, match="stopped being finite at step 1"):
+        tiny.train(photos, tmp_path, wild)

@@ -7,7 +7,6 @@ import pytest
 from PIL import Image
 
 import bier_jax
-from bier_jax.training.problem import Problem
 from tests import tiny
 
 AGAIN = {"head.whiten_again": True}
@@ -31,21 +30,23 @@ def test_whitening_again_makes_the_tuned_features_white_within_classes(photos, t
     assert model.group_sizes == ((6,), (1, 5))[learners["model.learners"] - 1]
 
 
-@pytest.mark.parametrize("gain", [-1, 1])
-def test_the_head_that_validates_better_is_kept_and_refitted(photos, tmp_path, monkeypatch, gain):
-    validate, scores = Problem.validate, iter([0, 1, 2, 3, 3 + gain, 0])
-    monkeypatch.setattr(
-        Problem, "validate", lambda *a, **k: validate(*a, **k) | {"map@r": next(scores, 0) / 10}
-    )
-    results = tiny.train(photos, tmp_path / "again", AGAIN | {"train.refit": "training"})
-    assert (results["whitened_again"], results["best_step"]) == (gain > 0, 12)
-    assert results["validation"]["map@r"] == max(3, 3 + gain) / 10
+@pytest.mark.parametrize(
+    ("trained", "whitened", "is_better"), [("10,1,1", "4,4,4", True), ("4,4,4", "10,1,1", False)]
+)
+def test_the_head_that_validates_better_is_kept_and_refitted(
+    photos, tmp_path, trained, whitened, is_better
+):
+    """With learners of one dimension, two signs carry most of the score."""
+    shared = {"model.group_sizes": trained, "train.refit": "training"}
+    plain = tiny.train(photos, tmp_path / "plain", shared)
+    last = AGAIN | {"head.again_group_sizes": whitened}
+    again = tiny.train(photos, tmp_path / "again", shared | last)
+    gain = again["validation"]["map@r"] - plain["validation"]["map@r"]
+    assert (again["whitened_again"], np.sign(gain)) == (is_better, int(is_better))
 
-    scores = iter(range(4))
-    tiny.train(photos, tmp_path / "plain", {"train.refit": "training"})
-    again, plain = (bier_jax.load(tmp_path / name).model for name in ("again", "plain"))
-    np.testing.assert_equal(again.variables, plain.variables)
-    assert np.array_equal(again.head["kernel"], plain.head["kernel"]) == (gain < 0)
+    again, plain = (bier_jax.load(tmp_path / name) for name in ("again", "plain"))
+    np.testing.assert_equal(again.model.variables, plain.model.variables)
+    assert (again.model_id != plain.model_id) == is_better
 
 
 def test_a_run_killed_after_its_last_checkpoint_whitens_the_same_head(photos, tmp_path):
@@ -104,7 +105,7 @@ def test_each_learner_embeds_its_own_turn_of_the_image(photos, tmp_path):
 
 def test_flip_averaging_embeds_a_mirror_image_alike_and_exports(photos, tmp_path):
     frozen = {"model.frozen": True, "model.flip_average": True}
-    assert not tiny.train(photos, tmp_path, AGAIN | frozen)["whitened_again"]
+    tiny.train(photos, tmp_path, frozen)
     model, pixels = bier_jax.load(tmp_path), np.array(Image.open(photos / "class 00/0.png"))
     plain, mirrored, upside_down = model.embed([pixels, pixels[:, ::-1], pixels[::-1]])
     np.testing.assert_allclose(mirrored, plain, atol=1e-5)

@@ -7,11 +7,9 @@ from PIL import Image
 
 import bier_jax
 from bier_jax import UserError
-from bier_jax.runs import run_folder
+from bier_jax.runs import lock
 from bier_jax.training import loop
-from bier_jax.training.features import FeatureReader
-from bier_jax.training.fit import Fit
-from bier_jax.training.selection import Selection
+from bier_jax.training.judge import Candidate, choose
 from tests import tiny
 
 FROZEN = {"model.frozen": True, "head.shrinkages": "0.1,0.5"}
@@ -48,10 +46,13 @@ def test_the_model_kept_is_the_best_on_validation(finished_run):
 
 
 def test_a_peak_outlasts_a_decline_and_nothing_below_the_floor_is_kept():
-    selection = Selection(None, floor={"recall@1": 0.5, "map@r": 0.2})
-    for step, (recall, precision) in enumerate([(0.6, 0.1), (0.6, 0.4), (0.4, 0.9), (0.7, 0.3)]):
-        selection.consider(step, 4, f"weights {step}", {"recall@1": recall, "map@r": precision})
-    assert (selection.step, selection.weights) == (1, "weights 1")
+    curve = [(0.6, 0.1), (0.6, 0.4), (0.4, 0.9), (0.7, 0.3), (0.9, 0.4)]
+    candidates = [
+        Candidate(None, step, validation={"recall@1": recall, "map@r": precision})
+        for step, (recall, precision) in enumerate(curve)
+    ]
+    assert choose(candidates, floor={"recall@1": 0.5, "map@r": 0.2}).step == 1
+    assert choose(candidates).step == 2
 
 
 def test_a_head_that_validates_below_the_backbone_is_not_handed_back(photos, tmp_path):
@@ -80,20 +81,15 @@ def test_a_finished_run_does_nothing_even_if_its_data_has_moved(photos, run, tmp
     ]
 
 
-def test_an_extension_that_finds_nothing_better_refits_the_same_model(
-    photos, tmp_path, monkeypatch
-):
-    consider = Selection.consider
-    monkeypatch.setattr(
-        Selection, "consider", lambda s, step, *a: step == 8 and consider(s, step, *a)
-    )
+def test_an_extension_that_finds_nothing_better_refits_the_same_model(photos, tmp_path):
+    """At this rate the head only gets worse, so the start is kept both times."""
+    changes = FROZEN | {"train.refit": "training", "optimizer.head_learning_rate": 3}
     models = []
     for steps in (12, 16):
-        tiny.train(photos, tmp_path, FROZEN | {"train.refit": "training", "train.steps": steps})
+        assert tiny.train(photos, tmp_path, changes | {"train.steps": steps})["best_step"] == 0
         models.append(bier_jax.load(tmp_path).model_id)
     assert models[0] == models[1]
-    assert [path.name for path in tmp_path.glob("checkpoints/refit*")] == ["refit-16"]
-    assert [row["step"] for row in tiny.metrics(tmp_path)] == list(range(16 + 8 + 1))
+    assert [row["step"] for row in tiny.metrics(tmp_path)] == list(range(16 + 1))
 
 
 def test_a_run_that_saved_nothing_does_not_claim_its_folder(photos, run):
@@ -132,16 +128,8 @@ def test_changed_data_is_refused(photos, run, tmp_path):
 
 
 def test_a_folder_in_use_is_refused(photos, tmp_path):
-    with run_folder.exclusive(epath.Path(tmp_path)), pytest.raises(UserError, match=r"process \d+"):
+    with lock.exclusive(epath.Path(tmp_path)), pytest.raises(UserError, match=r"process \d+"):
         tiny.train(photos, tmp_path)
-
-
-def test_a_buckets_lease_is_refused_while_renewed_and_free_after(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_folder, "LEASE_SECONDS", 3)
-    owner = epath.Path(tmp_path / ".owner")
-    with run_folder._lease(owner), pytest.raises(UserError, match="Another run"):
-        run_folder._lease(owner).__enter__()
-    assert not owner.exists()
 
 
 @pytest.mark.parametrize("name", ["config.json", "embeddings.npz", "metrics.jsonl"])
@@ -167,28 +155,19 @@ def test_automatic_checkpoints_wait_until_there_is_work_to_lose(
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == kept
 
 
-def test_the_step_compiled_while_decoding_serves_despite_a_broken_image(
-    photos, tmp_path, monkeypatch
-):
+def test_a_broken_image_is_left_out_of_a_run(photos, tmp_path):
     own = shutil.copytree(photos, tmp_path / "photos")
     (own / "class 00" / "0.png").write_bytes(b"")
-    calls, lower = [], Fit._lower
-    monkeypatch.setattr(Fit, "_lower", lambda *a: calls.append(1) or lower(*a))
-    results = tiny.train(own, tmp_path / "run")
-    assert (len(results["data"]["broken_images"]), len(calls)) == (1, 1)
+    assert len(tiny.train(own, tmp_path / "run")["data"]["broken_images"]) == 1
 
 
-def test_features_are_computed_once_and_again_when_an_image_changes(photos, tmp_path, monkeypatch):
-    own = shutil.copytree(photos, tmp_path / "photos")
-    Image.new("RGB", (10, 10), "red").save(own / "class 00" / "0.png")
-    passes, read = [], FeatureReader.read
-    monkeypatch.setattr(FeatureReader, "read", lambda *a: passes.append(1) or read(*a))
-    tiny.train(own, tmp_path / "first", FROZEN)
-    tiny.train(own, tmp_path / "second", FROZEN | {"optimizer.head_learning_rate": 1e-3})
-    assert len(passes) == 1
-    Image.new("RGB", (10, 10), "blue").save(own / "class 00" / "0.png")
-    tiny.train(own, tmp_path / "third", FROZEN)
-    assert len(passes) == 2
+def test_a_refit_logs_after_the_runs_steps_and_an_extension_replaces_it(photos, tmp_path):
+    changes = {"model.frozen": True, "head.shrinkages": "", "train.refit": "training"}
+    for steps in (12, 16):
+        best = tiny.train(photos, tmp_path, changes | {"train.steps": steps})["best_step"]
+        refitted = [row["step"] for row in tiny.metrics(tmp_path) if row["phase"] == "refit"]
+        assert refitted == list(range(steps + 1, steps + 1 + best))
+        assert [path.name for path in tmp_path.glob("checkpoints/refit*")] == [f"refit-{steps}"]
 
 
 def test_a_refit_on_all_classes_changes_the_model_and_not_the_figures(photos, tmp_path):
@@ -227,6 +206,32 @@ def test_each_part_of_the_method_trains(photos, tmp_path, changes):
     losses = [row.get("metric_loss", row["loss"]) for row in tiny.metrics(tmp_path)[1:]]
     assert np.mean(losses[-8:]) < np.mean(losses[:8])
     assert set(bier_jax.load(tmp_path).model.head) == {"mean", "kernel"}
+
+
+@pytest.mark.parametrize("loss", ["activation", "adversarial"])
+def test_a_decorrelating_start_lowers_the_learners_correlation(photos, tmp_path, loss):
+    start = {"model.frozen": True, "head.shrinkages": "", "train.steps": 1}
+    start |= {"optimizer.head_learning_rate": 0}
+    plain = tiny.train(photos, tmp_path / "plain", start)
+    spread = tiny.train(photos, tmp_path / "spread", start | {"diversity.init": loss})
+    assert spread["learner_correlation"] < 0.9 * plain["learner_correlation"]
+
+
+def test_the_moving_average_is_that_of_the_weights_after_each_step(photos, tmp_path):
+    """Under a constant rate, a longer run passes through the weights of each shorter one."""
+    steady = FROZEN | {"optimizer.schedule": "constant", "optimizer.warmup_share": 0}
+    steady |= {"data.validation_share": 0, "optimizer.head_learning_rate": 0.05}
+
+    def kernel(name, steps, changes=()):
+        tiny.train(photos, tmp_path / name, steady | {"train.steps": steps, **dict(changes)})
+        return bier_jax.load(tmp_path / name).model.head["kernel"]
+
+    expected = kernel("start", 1, {"optimizer.head_learning_rate": 0})
+    for step, share in enumerate((9 / 10, 0.85, 0.85), start=1):
+        last = kernel("plain", step)
+        expected = expected + share * (last - expected)
+    found = kernel("averaged", 3, {"optimizer.average": 0.15})
+    assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(last - expected)
 
 
 def test_only_the_tuned_blocks_change(photos, finished_run, tmp_path):

@@ -1,0 +1,191 @@
+"""The only reader and writer of a run folder's record, log and results."""
+
+import dataclasses
+import importlib.metadata
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from bier_jax import __version__, files
+from bier_jax.config import DEFAULTS, POOLINGS, SETTINGS, Settings, flatten, nested
+from bier_jax.errors import UserError, check_format_version
+from bier_jax.metrics.embeddings import Embeddings, load_embeddings, save_embeddings
+
+FORMAT_VERSION = 2
+# The run's length, the intervals, the device layout and where the same data lies.
+_MAY_CHANGE = {
+    *("train.steps", "train.log_every", "train.validate_every", "train.checkpoint_every"),
+    *("cpu_advice", "train.shard_parameters", "model.remat", "data.store", "data.root"),
+}
+_SIDES = ("embeddings.npz", "gallery.npz")
+_OUTPUTS = ("model", "checkpoints", "results.json", "metrics.jsonl", "report.html", *_SIDES)
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
+_IMAGE_DEFAULTS_OF_VERSION_1 = {"image.resize": 256, "image.size": 224, "image.fit": "crop"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """`config.json`: what a run was asked for, and what it was given."""
+
+    settings: Settings
+    automatic: Sequence[str]  # The keys whose values the run chose.
+    data_id: str
+    weights_id: str  # Empty if they were random, or not recorded.
+    probe: list[float]
+    steps: int
+    extended_from: Sequence[int] = ()  # Its lengths before it was given more steps.
+    versions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return nested(self.settings)
+
+    @property
+    def choices(self) -> Settings:
+        return {key: self.settings[key] for key in self.automatic}
+
+    @property
+    def root(self) -> str:
+        return self.settings["data.root"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What a finished run left."""
+
+    folder: epath.Path
+    config: dict[str, Any]
+    versions: Mapping[str, str]
+    history: list[dict[str, Any]]
+    results: dict[str, Any]
+    queries: Embeddings
+    gallery: Embeddings | None
+
+    @property
+    def group_sizes(self) -> list[int]:
+        return list(self.queries.group_sizes or [self.queries.vectors.shape[1]])
+
+
+class RunFolder:
+    def __init__(self, path: files.PathLike) -> None:
+        self.path = epath.Path(path if files.is_remote(path) else Path(path).expanduser().resolve())
+        self.model, self.checkpoints = self.path / "model", self.path / "checkpoints"
+        self.log, self.report = self.path / "metrics.jsonl", self.path / "report.html"
+        self._record, self._results = self.path / "config.json", self.path / "results.json"
+
+    def results(self) -> dict[str, Any] | None:
+        return (
+            self._parse(self._results.read_bytes(), self._results)
+            if self._results.exists()
+            else None
+        )
+
+    def record(self) -> Record:
+        stored = self._parse(self._record.read_bytes(), self._record)
+        if not isinstance(stored, dict) or not {"format_version", "data_id"} <= stored.keys():
+            raise UserError(f"{self._record} is not a run's config. Choose another folder.")
+        version = stored.pop("format_version")
+        check_format_version(version, FORMAT_VERSION, self._record)
+        settings = DEFAULTS | flatten(stored.pop("config"))  # A newer key has its default.
+        if version == 1:  # Then, these did not follow the backbone.
+            usual = [
+                key for key, old in _IMAGE_DEFAULTS_OF_VERSION_1.items() if settings[key] == old
+            ]
+            stored |= {"automatic": [*usual, *POOLINGS], "weights_id": "", "probe": []}
+        return Record(settings, **stored)
+
+    def history(self) -> list[dict[str, Any]]:
+        # What follows the last line break is nothing, or a line that a killed run did not finish.
+        lines = self.log.read_bytes().split(b"\n")[:-1] if self.log.exists() else []
+        return [self._parse(line, self.log) for line in lines if line]
+
+    def finished(self) -> Run:
+        results = self.results()
+        if results is None or not (self._record.exists() and (self.path / _SIDES[0]).exists()):
+            raise UserError(
+                f"{self.path} holds no finished run. Give the --workdir of a `bier train` that "
+                "ran to its end."
+            )
+        record, queries = self.record(), load_embeddings(self.path / _SIDES[0])
+        return Run(
+            self.path,
+            record.config,
+            versions=record.versions,
+            history=self.history(),
+            results=results,
+            queries=queries,
+            gallery=load_embeddings(self.path / _SIDES[1]) if _has_gallery(results) else None,
+        )
+
+    def owns(self, name: str) -> bool:
+        """Whether a run in this folder, finished or not, writes the file `name`."""
+        try:
+            self.record()
+        except (FileNotFoundError, UserError):
+            return False
+        if name.lower() == _SIDES[1] and (results := self.results()):
+            return _has_gallery(results)
+        return name.lower() in _OUTPUTS
+
+    def continued(self, settings: Settings) -> Record | None:
+        """The record of the run that these settings continue. Any other run is refused."""
+        if not self._record.exists():
+            for name in _OUTPUTS:
+                if (self.path / name).exists():
+                    raise self.refusal(f"A run would overwrite {self.path / name}")
+            return None
+        record = self.record()
+        saved = any(step.name.isdigit() for step in self.checkpoints.glob("*"))
+        if not saved and not self._results.exists():
+            return None  # That run failed before it had anything to lose, so its mend is welcome.
+        before, now = json.loads(json.dumps([record.settings, settings]))
+        differing = [
+            f"{key} (was {before.get(key)!r}, now {now.get(key)!r})"
+            for key in sorted((before.keys() | now.keys()) - _MAY_CHANGE)
+            if before.get(key) != now.get(key)
+            and not (key in record.automatic and settings[key] == DEFAULTS[key])
+            and not (key in SETTINGS and SETTINGS[key].unmet(settings))
+        ]
+        if differing:
+            raise self.refusal(
+                f"{self.path} holds a run with another config: {', '.join(differing)}"
+            )
+        return record
+
+    def write_record(self, record: Record) -> None:
+        libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        facts = {key: value for key, value in vars(record).items() if key != "settings"}
+        facts["versions"] = {"bier_jax": __version__, **libraries}
+        files.write_json(
+            self._record, {"format_version": FORMAT_VERSION, "config": record.config, **facts}
+        )
+
+    def write_results(
+        self, results: Mapping[str, Any], sides: Iterable[Embeddings | None], *, made_by: str
+    ) -> None:
+        """Finishes the run. `sides` are its test's queries and any gallery."""
+        self.report.unlink(missing_ok=True)  # It showed the run before its extension.
+        for name, side in zip(_SIDES, sides, strict=True):
+            if side:
+                save_embeddings(self.path / name, dataclasses.replace(side, model_id=made_by))
+        files.write_json(self._results, results)
+
+    @staticmethod
+    def refusal(cause: str) -> UserError:
+        return UserError(f"{cause}. Choose another --workdir.")
+
+    @staticmethod
+    def _parse(text: bytes, path: epath.Path) -> Any:
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise UserError(f"{path} is damaged, or is not a run's ({error}).") from error
+
+
+def _has_gallery(results: Mapping[str, Any]) -> bool:
+    """Whether only some of the test images were queries. If not, `gallery.npz` is the user's."""
+    queries = results.get("queries", 0) + results.get("queries_without_match", 0)
+    return queries < results.get("data", {}).get("test_images", 0) and "protocols" not in results

@@ -1,0 +1,36 @@
+"""How long a run will take on a CPU."""
+
+import logging
+import time
+
+import numpy as np
+from tqdm import tqdm
+
+from bier_jax import mesh
+from bier_jax.runs.plan import Plan
+from bier_jax.training.corpus import Corpus, ImageCorpus
+from bier_jax.training.sources import ImageSource
+
+logger = logging.getLogger(__name__)
+
+
+def announce_duration(plan: Plan, corpus: Corpus, *, advice: str) -> None:
+    """Times one forward pass. A training step costs about three."""
+    if not (advice and mesh.on_cpu() and isinstance(corpus, ImageCorpus)):
+        return
+    model, devices = corpus.untrained, corpus.devices
+    runner, weights = corpus.runner(model.extractor), devices.place((model.variables, {}))
+    pixels = np.ones(model.extractor.inputs(runner.batch_size).shape, np.uint8)
+    batch = [(devices.join_rows(devices.own_rows(pixels)), 1)]
+    for _ in range(2):  # The first time includes compiling.
+        start = time.perf_counter()
+        list(runner.run(weights, batch))
+    per_image = (time.perf_counter() - start) / runner.batch_size
+    images, recipe = len(corpus.dataset.records), plan.recipe
+    tuned = isinstance(recipe.trainer.source, ImageSource)
+    trained = tuned * plan.run_length(images) * recipe.batch_size
+    logger.warning(
+        "There is no accelerator. On this CPU the run will take about %s ([h:]m:s). %s",
+        tqdm.format_interval(per_image * (3 * trained + 2 * images)),
+        advice,
+    )

@@ -1,0 +1,45 @@
+"""The record of a run that is about to begin, or to go on from an earlier one."""
+
+import dataclasses
+
+from bier_jax.config import AUTO, Settings
+from bier_jax.model.extractor import ImageExtractor, same_probe
+from bier_jax.model.model import digest
+from bier_jax.runs.folder import Record, RunFolder
+from bier_jax.runs.plan import CorpusPlan
+from bier_jax.training.corpus import Corpus
+
+
+def make_record(
+    settings: Settings, plan: CorpusPlan, corpus: Corpus, *, steps: int, earlier: Record | None
+) -> Record:
+    """Refuses to go on with other data, another backbone or fewer steps."""
+    extractor, variables = corpus.untrained.extractor, corpus.untrained.variables
+    chosen = {}
+    if isinstance(extractor, ImageExtractor):
+        usual = {f"image.{key}": value for key, value in extractor.preprocessing.items()}
+        chosen = {key: value for key, value in usual.items() if settings[key] == AUTO}
+    record = Record(
+        settings | chosen,
+        automatic=list(chosen),
+        data_id=corpus.survey.content_id,
+        # Random weights follow from the seed, though not to the last bit on every machine.
+        weights_id=digest(variables) if plan.random_seed is None else "",
+        probe=extractor.probe(variables),
+        steps=steps,
+    )
+    if earlier is None:
+        return record
+    changed = {
+        "images or labels have": earlier.data_id != record.data_id,
+        "backbone's weights have": earlier.weights_id not in ("", record.weights_id),
+        "backbone's code has": earlier.probe and not same_probe(record.probe, earlier.probe),
+    }
+    if what := next(filter(changed.get, changed), None):
+        raise RunFolder.refusal(f"The {what} changed since this run began")
+    if steps < earlier.steps:
+        raise RunFolder.refusal(
+            f"This run has {earlier.steps} steps, and cannot be shortened to {steps}"
+        )
+    lengths = [*earlier.extended_from, *[earlier.steps] * (steps > earlier.steps > 0)]
+    return dataclasses.replace(record, automatic=earlier.automatic, extended_from=lengths)
