@@ -15,10 +15,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from bier_jax.backbones import pretrained
-from bier_jax.backbones.convert import convert_googlenet, convert_resnet, convert_vit
+from bier_jax.backbones.convert import convert
+from bier_jax.backbones.convnext import ConvNeXt
 from bier_jax.backbones.description import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
     REGISTERED,
     Description,
     registered,
@@ -26,6 +25,7 @@ from bier_jax.backbones.description import (
 )
 from bier_jax.backbones.googlenet import GoogLeNet
 from bier_jax.backbones.pooling import parse, pool
+from bier_jax.backbones.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from bier_jax.backbones.resnet import ResNet
 from bier_jax.backbones.small import DrawingNet, SmallNet
 from bier_jax.backbones.vit import VisionTransformer
@@ -33,13 +33,13 @@ from bier_jax.errors import UserError, look_up
 
 RANDOM = "random"
 _TRUNKS: dict[str, Callable[..., nn.Module]] = {
+    "convnext": ConvNeXt,
     "drawings": DrawingNet,
     "googlenet": GoogLeNet,
     "resnet": ResNet,
     "small": SmallNet,
     "vit": VisionTransformer,
 }
-_CONVERTERS = {"googlenet": convert_googlenet, "resnet": convert_resnet, "vit": convert_vit}
 
 
 def register_backbone(
@@ -195,14 +195,17 @@ def initial_variables(
         raise UserError(f"The weights of '{description.name}' came from a folder. Give its path.")
     abstract = flatten_dict(jax.eval_shape(initialise, key), sep="/")
     shapes = {name: leaf.shape for name, leaf in abstract.items()}
-    # With no converter, the file holds our own names.
-    converter = _CONVERTERS.get(description.family, lambda tensors, *_: tensors)
-    arrays = pretrained.load(
-        source,
-        lambda tensors: converter(tensors, description, image_size),
-        shapes,
-        revision=description.revision if source == description.published_as else "",
-    )
+    revision = description.revision if source == description.published_as else ""
+    tensors = pretrained.read_weights(source, revision)
+    converted = convert(tensors, description.family, description.architecture, size=image_size)
+    for name in (*shapes, *converted):
+        found = converted[name].shape if name in converted else "absent"
+        if found != shapes.get(name):
+            raise UserError(
+                f"The weights {source} do not fit this backbone: {name} is {found} in them and "
+                f"{shapes.get(name, 'absent')} in it. Choose the backbone that they were made for."
+            )
+    arrays = {name: np.array(converted[name], np.float32, order="C") for name in shapes}
     return {"params": {}, "batch_stats": {}} | unflatten_dict(arrays, sep="/")
 
 

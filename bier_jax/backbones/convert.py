@@ -1,18 +1,22 @@
 """Renames and rearranges PyTorch checkpoints into the variables of our trunks."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from bier_jax.backbones.description import Description
+from bier_jax.backbones.positions import resize_positions
 
 Tensors = Mapping[str, np.ndarray]
-Shapes = Mapping[str, tuple[int, ...]]
 _Rules = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 
-_UNUSED = re.compile(r"^(fc|head|classifier|aux\d|(vit\.)?pooler)\.|num_batches_tracked|mask_token")
+_UNUSED = re.compile(
+    r"^(fc|classifier|aux\d|(vit\.)?pooler)\.|^head\.(?!probe|attention|(layer)?norm|mlp)"
+    r"|num_batches_tracked|mask_token|position_ids"
+)
 
 _CONV_NORM: _Rules = (
     (r"(.*)\.conv\.weight$", r"params/\1/kernel"),
@@ -20,6 +24,13 @@ _CONV_NORM: _Rules = (
     (r"(.*)\.bn\.bias$", r"params/\1/BatchNorm_0/bias"),
     (r"(.*)\.bn\.running_(mean|var)$", r"batch_stats/\1/BatchNorm_0/\2"),
 )
+_DENSE: _Rules = (
+    (r"(norm\d?)\.weight", r"\1/scale"),
+    (r"\.weight", "/kernel"),
+    (r"\.bias", "/bias"),
+    (r"^", "params/"),
+)
+# Each family's rules cover the names of timm, torchvision, and transformers 4 and 5.
 _RESNET: _Rules = (
     (r"^(conv1|bn1)", r"block0/\1"),
     (r"^layer(\d)\.(\d+)\.", r"block\1/unit\2/"),
@@ -27,6 +38,11 @@ _RESNET: _Rules = (
     (r"bn(\d)\.", r"conv\1.bn."),
     (r"downsample\.0", "shortcut.conv"),
     (r"downsample\.1", "shortcut.bn"),
+    (r"^(resnet\.)?embedder\.embedder", "block0/conv1"),
+    (r".*stages\.(\d)\.layers\.(\d+)\.", lambda match: f"block{int(match[1]) + 1}/unit{match[2]}/"),
+    (r"layer\.(\d)", lambda match: f"conv{int(match[1]) + 1}"),
+    (r"\.convolution\.", ".conv."),
+    (r"\.normalization\.", ".bn."),
     *_CONV_NORM,
 )
 _GOOGLENET: _Rules = (
@@ -36,90 +52,123 @@ _GOOGLENET: _Rules = (
     (r"(branch\d)\.(\d)", r"\1_\2"),
     *_CONV_NORM,
 )
-# Covers the names in timm, and those of ViT and DINOv2 in transformers.
+_CONVNEXT: _Rules = (
+    (r"^(convnext\.|convnextv2\.|model\.)?(encoder\.|embeddings\.(?=patch))?", ""),
+    (r"^(stem\.0|patch_embeddings|stages\.0\.downsample_layers\.0)", "block0/projection"),
+    (r"^(stem\.1|embeddings\.layernorm|stages\.0\.downsample_layers\.1)", "block0/norm"),
+    (r"^(head\.norm|layer_?norm)", "last/final_norm"),
+    (r"^stages\.(\d)\.", lambda match: f"block{int(match[1]) + 1}/"),
+    (r"downsampl\w+\.0|layer_?norm", "norm"),
+    (r"downsampl\w+\.1", "projection"),
+    (r"(?:blocks|layers)\.(\d+)\.", r"unit\1/"),
+    (r"conv_dw|dwconv|depthwise_conv", "depthwise"),
+    (r"(mlp\.fc|pwconv|pointwise_conv)1", "expand"),
+    (r"(mlp\.fc|pwconv|pointwise_conv)2", "contract"),
+    (r"(mlp\.)?grn", "response_norm"),
+    (r"gamma|layer_scale_parameter", "scale"),
+    *_DENSE,
+)
 _VIT: _Rules = (
-    (r"^(vit\.|dinov2\.)?(embeddings\.)?", ""),
-    (r"^cls_token", "block0/class_token"),
-    (r"^(pos_embed|position_embeddings)", "block0/positions"),
-    (r"^(patch_embed\.proj|patch_embeddings\.projection)", "block0/projection"),
-    (r"^(layer)?norm\.", "final_norm."),
-    (r"^(blocks|layers|encoder\.layer)\.(\d+)\.", lambda match: f"block{int(match[2]) + 1}/"),
-    (r"attn\.proj|attention\.(output\.dense|o_proj)", "projection"),
-    (r"attn\.|(attention\.)+", ""),
-    (r"([qkv])_proj", lambda match: {"q": "query", "k": "key", "v": "value"}[match[1]]),
-    (r"mlp\.fc1|intermediate\.dense", "expand"),
-    (r"mlp\.fc2|output\.dense", "contract"),
+    (r"^((vit|dinov\w+|vision_model|model)\.)*(embeddings\.)?", ""),
+    (r"^(cls_token|class_embedding)", "block0/class_token"),
+    (r"^(reg_token|register_tokens)", "block0/registers"),
+    (r"^(pos_embed|position_embeddings|position_embedding\.weight)", "block0/positions"),
+    (r"^(patch_embed\.proj|patch_embeddings?(\.projection)?)", "block0/projection"),
+    (r"^(norm_pre|pre_layrnorm)", "block0/norm"),
+    (r"^(post_)?(layer)?norm\.", "last/final_norm."),
+    (r"^visual_projection", "last/output"),
+    (r"^(head|attn_pool)\.", "last/head/"),
+    (r"^(?:blocks|(?:encoder\.)?layers?)\.(\d+)\.", lambda match: f"block{int(match[1]) + 1}/"),
+    (r"attention\.output\.dense", "projection"),
+    (r"/((self_)?attn\.|attention\.)+", "/"),
+    (r"/(proj|o_proj|out_proj)\.", "/projection."),
+    (r"/latent", "/probe"),
+    (r"/in_proj_", "/qkv."),
+    (r"/([qkv])(?:uery\.|ey\.|alue\.|_proj\.|_(?=bias))", r"/\1."),
+    (r"mlp\.(fc1_g|gate_proj)", "gate"),
+    (r"mlp\.(fc1_x|fc1|up_proj|weights_in)|intermediate\.dense", "expand"),
+    (r"mlp\.(fc2|down_proj|weights_out)|output\.dense", "contract"),
     (r"layernorm_before", "norm1"),
     (r"layernorm_after", "norm2"),
-    (r"(?:ls|layer_scale)(\d)\.(gamma|lambda1)", r"scale\1"),
-    (r"(norm\d?)\.weight", r"\1/scale"),
-    (r"\.weight", "/kernel"),
-    (r"\.bias", "/bias"),
-    (r"^", "params/"),
+    (r"layer_?norm", "norm"),
+    (r"(?:ls|layer_scale|gamma_)(\d)(\.gamma|\.lambda1)?", r"scale\1"),
+    *_DENSE,
 )
+_RULES = {"convnext": _CONVNEXT, "googlenet": _GOOGLENET, "resnet": _RESNET, "vit": _VIT}
+# Layers that some checkpoints store in parts.
+_JOINED = (("qkv", ("q", "k", "v")), ("qkv", ("q", "kv")), ("expand", ("gate", "expand")))
 
 
-def _translate(tensors: Tensors, rules: _Rules) -> dict[str, np.ndarray]:
-    """Applies every rule to each name in turn, and puts kernels in (..., in, out) order."""
-    translated = {}
+def rename(tensors: Tensors, family: str) -> dict[str, np.ndarray]:
+    """Views of `tensors` with names like "params/block0/conv1/kernel"; kernels are (..., in, out)."""
+    renamed = {}
     for name, array in tensors.items():
-        if _UNUSED.search(name):
+        if _UNUSED.search(name) or not array.size:
             continue
-        for pattern, replacement in rules:
+        for pattern, replacement in _RULES[family]:
             name = re.sub(pattern, replacement, name, count=1)
-        if name.endswith("/kernel"):
+        if name.endswith("/kernel") and array.ndim > 1:
             array = array.transpose(*range(2, array.ndim), 1, 0)
-        translated[name] = array
-    return translated
+        renamed[name] = array
+    last = f"/block{count(renamed, 'params/block') - 1}/"
+    return {name.replace("/last/", last): array for name, array in renamed.items()}
 
 
-def convert_resnet(tensors: Tensors, description: Description, size: tuple[int, int]) -> Tensors:
-    return _translate(tensors, _RESNET)
+def count(tensors: Tensors, prefix: str) -> int:
+    """How many scopes are named `prefix` and a number."""
+    return len({found[0] for name in tensors if (found := re.match(rf"{prefix}\d+/", name))})
 
 
-def convert_googlenet(tensors: Tensors, description: Description, size: tuple[int, int]) -> Tensors:
-    return _translate(tensors, _GOOGLENET)
+def convert(
+    tensors: Tensors, family: str, architecture: Mapping[str, Any], *, size: tuple[int, int]
+) -> Tensors:
+    """The variables of a trunk for images of `size`. Any other family's file has our own names."""
+    if family not in _RULES:
+        return tensors
+    arrays = rename(tensors, family)
+    if family in ("convnext", "vit"):
+        for name, array in arrays.items():
+            if "/response_norm/" in name:
+                arrays[name] = array.ravel()
+            elif "/depthwise/" not in name and (array.ndim > 2 or name.endswith("class_token")):
+                arrays[name] = array.reshape(-1, array.shape[-1])
+    if family == "vit":
+        _join_layers(arrays)
+        grid = (size[0] // architecture["patch"], size[1] // architecture["patch"])
+        _fit_positions(arrays, grid, architecture)
+    return arrays
 
 
-def convert_vit(tensors: Tensors, description: Description, size: tuple[int, int]) -> Tensors:
-    translated = _translate(tensors, _VIT)
-    options = description.architecture
-    grid = (size[0] // options["patch"], size[1] // options["patch"])
-    for name in [name for name in translated if "/query/" in name]:
-        parts = [translated.pop(name.replace("query", part)) for part in ("query", "key", "value")]
-        translated[name.replace("query", "qkv")] = np.concatenate(parts, axis=-1)
-    final_norm = f"params/block{options.get('depth', 12)}/"
-    converted = {}
-    for name, array in translated.items():
-        if array.ndim > 2:
-            array = array.reshape(-1, array.shape[-1])
-        if name.endswith("/positions"):
-            array = resize_positions(array, grid)
-        converted[name.replace("params/final_norm", f"{final_norm}final_norm")] = array
-    return converted
+def _join_layers(arrays: dict[str, np.ndarray]) -> None:
+    """Joins layers that come in parts, and gives zeros for the biases that some leave out."""
+    for name, kernel in list(arrays.items()):
+        scope, _, layer = name.removesuffix("/kernel").rpartition("/")
+        if layer == "qkv" and f"{scope}/q/bias" in arrays:
+            arrays[f"{scope}/k/bias"] = np.zeros_like(arrays[f"{scope}/q/bias"])
+        elif layer in ("q", "k", "v", "qkv") or name == "params/block0/projection/kernel":
+            arrays.setdefault(f"{scope}/{layer}/bias", np.zeros_like(kernel[0]))
+    scopes = {name.rsplit("/", 2)[0] for name in arrays}
+    for scope, (whole, parts), leaf in itertools.product(scopes, _JOINED, ("kernel", "bias")):
+        names = [f"{scope}/{part}/{leaf}" for part in parts]
+        if all(name in arrays for name in names):
+            arrays[f"{scope}/{whole}/{leaf}"] = np.concatenate([arrays.pop(n) for n in names], -1)
 
 
-def resize_positions(positions: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
-    """Position embeddings, class token first, for a `grid` of (rows, columns) patches."""
-    side, width = math.isqrt(len(positions) - 1), positions.shape[1]
-    down, across = (_bicubic_matrix(side, count) for count in grid)
-    square = positions[-(side**2) :].reshape(side, side, width)
-    resized = np.einsum("ia,abc,jb->ijc", down, square, across, optimize=True)
-    return np.concatenate([positions[:1], resized.reshape(-1, width)])
-
-
-def _bicubic_matrix(old: int, new: int) -> np.ndarray:
-    """PyTorch's bicubic resize along one axis: Keys' kernel with a = -0.75, edges repeated.
-
-    `jax.image.resize` has a = -0.5, which changes DINOv2's features by about 1%.
-    """
-    a = -0.75
-    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
-    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
-    distance = np.abs(taps - centres)
-    weights = np.where(
-        distance <= 1,
-        np.polyval([a + 2, -(a + 3), 0, 1], distance),
-        np.polyval([a, -5 * a, 8 * a, -4 * a], distance),
-    )
-    return np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1)])
+def _fit_positions(
+    arrays: dict[str, np.ndarray], grid: tuple[int, int], architecture: Mapping[str, Any]
+) -> None:
+    """Resizes the patches' positions. Those of the registers, if any, go into the registers."""
+    if "params/block0/positions" not in arrays:
+        return
+    positions = arrays["params/block0/positions"].astype(np.float32)
+    rows, columns = architecture.get("trained_grid") or (math.isqrt(len(positions)),) * 2
+    prefix, of_patches = np.split(positions, [len(positions) - rows * columns])
+    first = int("params/block0/class_token" in arrays)
+    if len(prefix) > first:
+        arrays["params/block0/registers"] = (
+            arrays.get("params/block0/registers", 0) + prefix[first:]
+        )
+    of_class = prefix[:first] if len(prefix) else np.zeros_like(positions[:first])
+    antialias = architecture.get("antialias", False)
+    resized = resize_positions(of_patches.reshape(rows, columns, -1), grid, antialias)
+    arrays["params/block0/positions"] = np.concatenate([of_class, resized])

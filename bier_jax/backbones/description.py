@@ -2,18 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from flax.core import FrozenDict
 
-from bier_jax.errors import look_up
+from bier_jax.backbones import checkpoint
+from bier_jax.backbones.preprocessing import HALF, IMAGENET_MEAN, IMAGENET_STD
+from bier_jax.backbones.pretrained import GOOGLENET_FILE, Folder, OnHub, is_hub_name
+from bier_jax.errors import UserError, unknown
 
 REGISTERED = "registered"
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
-GOOGLENET_FILE = "googlenet-1378be20.pth"
-_HALF = (0.5, 0.5, 0.5)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,8 +118,8 @@ _PUBLISHED = (
             patch=16,
             epsilon=1e-12,
         ),
-        mean=_HALF,
-        std=_HALF,
+        mean=HALF,
+        std=HALF,
     ),
 )
 _BUILT_IN = {description.name: description for description in _PUBLISHED}
@@ -132,12 +132,10 @@ _BUILT_IN |= {
         ("resnet101", "a1"),
     )
 }
-_BUILT_IN |= {
-    name: Description(name, name, mean=_HALF, std=_HALF) for name in ("small", "drawings")
-}
+_BUILT_IN |= {name: Description(name, name, mean=HALF, std=HALF) for name in ("small", "drawings")}
 # torchvision's `transform_input` turns ImageNet's normalisation into this one.
 _BUILT_IN["googlenet"] = Description(
-    "googlenet", "googlenet", mean=_HALF, std=_HALF, pretrained=True, published_as=GOOGLENET_FILE
+    "googlenet", "googlenet", mean=HALF, std=HALF, pretrained=True, published_as=GOOGLENET_FILE
 )
 
 registered: dict[str, tuple[Description, Callable[..., Any]]] = {}
@@ -152,9 +150,25 @@ def with_statistics(
 
 
 def describe(name: str) -> Description:
-    """The backbone with a registered name, a short name or a hub name, or in a local folder."""
+    """The backbone with a registered name, a short name or a hub name, or in a local folder.
+
+    A hub name that is not built in is downloaded, once, since its tensors give its sizes.
+    """
     known = _BUILT_IN | {key: description for key, (description, _) in registered.items()}
-    return look_up("backbone", name, known)
+    if name in known:
+        return known[name]
+    if is_hub_name(name):
+        published = OnHub.latest(name)
+        fields = checkpoint.read(published) | {"revision": published.revision, "published_as": name}
+        return Description(name, **fields, pretrained=True)
+    folder = Path(name).expanduser().resolve()
+    if not name or not folder.is_dir():
+        raise UserError(
+            f"{unknown('backbone', name, known)} A name on the Hugging Face hub will also do, or "
+            "a folder with a config.json and weights."
+        )
+    fields = checkpoint.read(Folder(folder))
+    return Description(folder.name, **fields, pretrained=True, folder=str(folder))
 
 
 def released(name: str, mean: Sequence[float], std: Sequence[float]) -> Description:

@@ -1,15 +1,20 @@
 """Downloads, and what their failures mean to the user."""
 
 import contextlib
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
 from pathlib import Path
 
+import tqdm
+
+from bier_jax import files
 from bier_jax.errors import UserError
 
-_WORTH_RETRYING = (408, 429)
+_WORTH_RETRYING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 
-class NotOnHub(UserError):
+class NotFound(UserError):
     """The server answered, and has no such file for this user."""
 
 
@@ -22,9 +27,9 @@ def downloading(what: str) -> Iterator[None]:
         status = getattr(getattr(error.__cause__, "response", None), "status_code", 0)
         status = getattr(getattr(error, "response", None), "status_code", status)
         if 400 <= status < 500 and status not in _WORTH_RETRYING:
-            raise NotOnHub(
-                f"Could not find {what} (HTTP {status}). Check the name. If the model is private "
-                "or gated, get access to it and set HF_TOKEN."
+            raise NotFound(
+                f"Could not find {what} (HTTP {status}). Check the name. A private or gated "
+                "model on the hub needs HF_TOKEN."
             ) from error
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             raise UserError(
@@ -38,12 +43,75 @@ def downloading(what: str) -> Iterator[None]:
         ) from error
 
 
-def hub_file(name: str, file: str, revision: str) -> Path:
-    """A file of the model `name`. The hub is asked only for what is not in its cache."""
+def _tower_file(name: str, file: str, revision: str) -> Path:
+    return files.cache_dir("weights") / name.replace("/", "--") / (revision or "main") / file
+
+
+def cached(name: str, file: str, revision: str) -> Path | None:
+    """A file of the model `name` that was downloaded before, whole or as its image tower."""
     import huggingface_hub  # Slow to import, and most commands load a trained model instead.
 
+    with downloading(f"{file} of {name}"):
+        whole = huggingface_hub.try_to_load_from_cache(name, file, revision=revision or None)
+        path = Path(whole) if isinstance(whole, str) else _tower_file(name, file, revision)
+        return path if path.is_file() else None
+
+
+def download(name: str, file: str, revision: str, *, wanted: Callable[[str], bool]) -> Path:
+    """Fetches a file. Of a safetensors file, only the stretch with the `wanted` tensors."""
+    import huggingface_hub
+
     with downloading(f"{file} of {name} on the Hugging Face hub"):
-        cached = huggingface_hub.try_to_load_from_cache(name, file, revision=revision or None)
-        if isinstance(cached, str):
-            return Path(cached)
+        if file.endswith(".safetensors"):
+            url = huggingface_hub.hf_hub_url(name, file, revision=revision or None)
+            length = int.from_bytes(b"".join(_stream(url, 0, 8)), "little")
+            header = json.loads(b"".join(_stream(url, 8, 8 + length)))
+            header.pop("__metadata__", None)
+            kept = {tensor: entry for tensor, entry in header.items() if wanted(tensor)}
+            if 0 < len(kept) < len(header):
+                return _download_tensors(
+                    url, kept, 8 + length, to=_tower_file(name, file, revision)
+                )
         return Path(huggingface_hub.hf_hub_download(name, file, revision=revision or None))
+
+
+def _download_tensors(url: str, header: dict[str, dict], data_at: int, *, to: Path) -> Path:
+    offsets = [offset for entry in header.values() for offset in entry["data_offsets"]]
+    start, stop = min(offsets), max(offsets)
+    moved = {
+        name: entry | {"data_offsets": [offset - start for offset in entry["data_offsets"]]}
+        for name, entry in header.items()
+    }
+    text = json.dumps(moved).encode()
+    text += b" " * (-len(text) % 8)  # Aligns the tensors.
+    progress = tqdm.tqdm(
+        desc="Image tower", total=stop - start, unit="B", unit_scale=True, disable=None
+    )
+    with progress, files.atomic(to) as partial, partial.open("wb") as out:
+        out.write(len(text).to_bytes(8, "little") + text)
+        for chunk in _stream(url, data_at + start, data_at + stop):
+            progress.update(out.write(chunk))
+    return to
+
+
+def _stream(url: str, start: int, stop: int) -> Iterator[bytes]:
+    """The bytes from `start` up to `stop`, even from a server that sends the whole file."""
+    import huggingface_hub
+    from huggingface_hub.utils import build_hf_headers
+
+    headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    with huggingface_hub.get_session().stream(
+        "GET",
+        url,
+        headers=build_hf_headers() | headers,
+        follow_redirects=True,
+        timeout=huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
+    ) as response:
+        response.raise_for_status()
+        position = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
+        for chunk in response.iter_bytes():
+            yield chunk[max(start - position, 0) : stop - position]
+            position += len(chunk)
+            if position >= stop:
+                return
+    raise ConnectionError("the transfer stopped early")

@@ -1,11 +1,21 @@
 """Reduces the outputs of a trunk's blocks to vectors."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array
 
 from bier_jax.errors import UserError, unknown
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """What a block gives. `usual` is the checkpoint's own vector, where that needs more layers."""
+
+    positions: Array  # (N, ..., C)
+    class_token: Array | None = None
+    usual: Array | None = None
 
 
 def _generalised_mean(x: Array) -> Array:
@@ -34,10 +44,10 @@ def parse(entry: str) -> tuple[str, int]:
     return kind, int(block) if at else -1
 
 
-def pool(outputs: Sequence[Array], entry: str) -> Array:
+def pool(outputs: Sequence[Array | Output], entry: str) -> Array:
     """One float32 vector per image.
 
-    An output is a map (N, H, W, C), tokens with the class token first (N, T, C), or a vector
+    A bare array is a map (N, H, W, C), tokens with the class token first (N, T, C), or a vector
     (N, C), which counts as a map with one position.
     """
     kind, block = parse(entry)
@@ -46,11 +56,16 @@ def pool(outputs: Sequence[Array], entry: str) -> Array:
             f"Pooling '{entry}' names block {block}, and this backbone has blocks 0 to "
             f"{len(outputs) - 1}."
         )
-    x = outputs[block].astype(jnp.float32)
-    has_class_token = x.ndim == 3
-    if has_class_token and kind in ("cls", "auto"):
-        return x[:, 0]
+    output = outputs[block]
+    if not isinstance(output, Output):
+        output = Output(output[:, 1:], output[:, 0]) if output.ndim == 3 else Output(output)
+    if kind == "auto" and output.usual is not None:
+        return output.usual.astype(jnp.float32)
+    if kind in ("cls", "auto") and output.class_token is not None:
+        return output.class_token.astype(jnp.float32)
     if kind == "cls":
-        raise UserError("Pooling 'cls' needs a vision transformer. Use 'avg' or 'auto' instead.")
-    positions = x[:, 1:] if has_class_token else x.reshape(x.shape[0], -1, x.shape[-1])
-    return _REDUCTIONS["avg" if kind == "auto" else kind](positions)
+        raise UserError(
+            "Pooling 'cls' needs a vision transformer with a class token. Use 'auto' or 'avg'."
+        )
+    x = output.positions.astype(jnp.float32)
+    return _REDUCTIONS["avg" if kind == "auto" else kind](x.reshape(x.shape[0], -1, x.shape[-1]))

@@ -9,11 +9,12 @@ from bier_jax.backbones.trunk import Trunk
 
 
 class Stem(nn.Module):
+    width: int
     dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> Array:
-        x = ConvNorm(64, 7, 2, self.dtype, name="conv1")(x, update_statistics)
+        x = ConvNorm(self.width, 7, 2, self.dtype, name="conv1")(x, update_statistics)
         # ReLU commutes with the maximum, and has a quarter of the work after it.
         return nn.relu(max_pool(x, 3, 2, 1))
 
@@ -21,13 +22,14 @@ class Stem(nn.Module):
 class ResidualUnit(nn.Module):
     width: int
     stride: int
-    bottleneck: bool
+    expansion: int  # Of a bottleneck. With 0 there is none.
     dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> Array:
-        if self.bottleneck:
-            branch = [(self.width, 1, 1), (self.width, 3, self.stride), (4 * self.width, 1, 1)]
+        if self.expansion:
+            wide = self.expansion * self.width
+            branch = [(self.width, 1, 1), (self.width, 3, self.stride), (wide, 1, 1)]
         else:
             branch = [(self.width, 3, self.stride), (self.width, 3, 1)]
         y = x
@@ -44,16 +46,14 @@ class Stage(nn.Module):
     depth: int
     width: int
     stride: int
-    bottleneck: bool
+    expansion: int
     dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> Array:
         for index in range(self.depth):
             stride = 1 if index else self.stride
-            unit = ResidualUnit(
-                self.width, stride, self.bottleneck, self.dtype, name=f"unit{index}"
-            )
+            unit = ResidualUnit(self.width, stride, self.expansion, self.dtype, name=f"unit{index}")
             x = unit(x, update_statistics)
         return x
 
@@ -63,11 +63,15 @@ class ResNet(Trunk):
 
     depths: tuple[int, ...] = (2, 2, 2, 2)
     bottleneck: bool = False
+    stem: int = 64
+    widths: tuple[int, ...] = (64, 128, 256, 512)  # Of each stage's 3x3 convolutions.
+    expansion: int = 4
 
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> list[Array]:
-        blocks = [self.block(0, Stem)]
+        blocks = [self.block(0, Stem, self.stem)]
+        expansion = self.expansion if self.bottleneck else 0
         for index, depth in enumerate(self.depths):
-            width, stride = 64 * 2**index, 2 if index else 1
-            blocks.append(self.block(index + 1, Stage, depth, width, stride, self.bottleneck))
+            options = {"width": self.widths[index], "stride": 2 if index else 1}
+            blocks.append(self.block(index + 1, Stage, depth, **options, expansion=expansion))
         return self.chain(blocks, x, update_statistics)

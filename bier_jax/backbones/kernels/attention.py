@@ -27,7 +27,8 @@ def attend(query: Array, key: Array, value: Array, length: int) -> Array:
 
     Every array is (batch, tokens, heads, head width).
     """
-    if query.shape == key.shape and has_fused_attention(query, query.dtype):
+    width_suits = query.shape[-1] % 8 == 0 and query.shape[-1] <= 128
+    if width_suits and query.shape == key.shape and has_fused_attention(query, query.dtype):
         lengths = jnp.full(len(query), length, jnp.int32)
         return jax.nn.dot_product_attention(
             query, key, value, key_value_seq_lengths=lengths, implementation="cudnn"

@@ -83,3 +83,38 @@ def over_pixel_blocks(x: Array, kernel: Array) -> Array:
     x = jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, x.shape[2] % 2), (0, 1)))
     filters = jnp.pad(jnp.moveaxis(kernel, 3, 0), ((0, 0), (1, 0), (1, 0), (0, 1)))
     return direct(to_blocks(x), jnp.moveaxis(to_blocks(filters), 0, 3), 1, padding=(2, 1))
+
+
+def depthwise(x: Array, kernel: Array) -> Array:
+    """Convolves each channel of `x` with its own (size, size, 1, channels) `kernel`."""
+    if target_platform(x) == "cpu":
+        return _sum_of_shifts(x, kernel)
+    padding, layouts = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(
+        x, kernel, (1, 1), padding, dimension_numbers=layouts, feature_group_count=x.shape[-1]
+    )
+
+
+def _shifts(x: Array, size: int) -> list[Array]:
+    _, height, width, _ = x.shape
+    x = jnp.pad(x.astype(jnp.float32), ((0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)))
+    return [x[:, i : i + height, j : j + width] for i in range(size) for j in range(size)]
+
+
+@jax.custom_vjp
+@jax.jit
+def _sum_of_shifts(x: Array, kernel: Array) -> Array:
+    """XLA's grouped convolution is slow on a CPU, and its gradients are far slower still."""
+    taps = kernel.reshape(-1, x.shape[-1])
+    terms = [shifted * taps[index] for index, shifted in enumerate(_shifts(x, len(kernel)))]
+    return sum(terms[1:], terms[0]).astype(x.dtype)
+
+
+@jax.jit
+def _sum_of_shifts_gradients(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, kernel = inputs
+    taps = jnp.stack([(shifted * dy).sum((0, 1, 2)) for shifted in _shifts(x, len(kernel))])
+    return _sum_of_shifts(dy, kernel[::-1, ::-1]), taps.reshape(kernel.shape).astype(kernel.dtype)
+
+
+_sum_of_shifts.defvjp(lambda *inputs: (_sum_of_shifts(*inputs), inputs), _sum_of_shifts_gradients)
