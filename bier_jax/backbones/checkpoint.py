@@ -47,7 +47,7 @@ _ACTIVATIONS = {
 
 _TIMM_NAMES = {
     "convnext": r"convnext(v2)?_[a-z]+",
-    "resnet": r"(wide_)?resnet\d+",
+    "resnet": r"resnet\d+|wide_resnet\d+_2",
     "vit": r"(vit|deit3?)_[a-z0-9]+(_plus)?_patch\d+(_plus)?"
     r"(_clip(_quickgelu)?|_siglip(_gap)?|(_reg4)?_dinov2|_dinov3(_qkvb)?)?(_\d+)?(_miil)?",
 }
@@ -79,6 +79,8 @@ def read(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _sizes(checkpoint: Checkpoint, family: str) -> dict[str, Any]:
     tensors = rename(read_tensors(checkpoint), family)
+    if any("fc_norm" in name for name in tensors):
+        raise _Unsupported("its last norm after the pooling (fc_norm)")
     try:
         return SIZES[family](tensors)
     except KeyError as error:

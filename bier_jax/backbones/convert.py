@@ -15,7 +15,7 @@ _Rules = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 
 _UNUSED = re.compile(
     r"^(fc|classifier|aux\d|(vit\.)?pooler)\.|^head\.(?!probe|attention|(layer)?norm|mlp)"
-    r"|num_batches_tracked|mask_token|position_ids"
+    r"|num_batches_tracked|mask_token"
 )
 
 _CONV_NORM: _Rules = (
@@ -100,7 +100,7 @@ _JOINED = (("qkv", ("q", "k", "v")), ("qkv", ("q", "kv")), ("expand", ("gate", "
 
 
 def rename(tensors: Tensors, family: str) -> dict[str, np.ndarray]:
-    """Views of `tensors` with names like "params/block0/conv1/kernel"; kernels are (..., in, out)."""
+    """Views with names like "params/block0/conv1/kernel". Kernels become (..., in, out)."""
     renamed = {}
     for name, array in tensors.items():
         if _UNUSED.search(name) or not array.size:

@@ -93,8 +93,13 @@ class Stage(nn.Module):
             x = nn.LayerNorm(self.epsilon, name="norm")(x)
             x = _project(x, 2, self.width, dtype=self.dtype)
         for index in range(self.depth):
-            options = {"dtype": self.dtype, "name": f"unit{index}"}
-            x = Unit(self.epsilon, self.layer_scale, self.response_norm, **options)(x)
+            x = Unit(
+                epsilon=self.epsilon,
+                layer_scale=self.layer_scale,
+                response_norm=self.response_norm,
+                dtype=self.dtype,
+                name=f"unit{index}",
+            )(x)
         return x
 
 

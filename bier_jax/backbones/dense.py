@@ -62,7 +62,7 @@ standardise.defvjp(_standardise, _standardise_gradient)
 
 
 class Affine(nn.Module):
-    """The weights of a dense layer or, if `shape` has one axis, of a LayerNorm."""
+    """The weights of a dense layer or convolution or, if `shape` has one axis, of a LayerNorm."""
 
     shape: tuple[int, ...]
 

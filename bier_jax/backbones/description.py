@@ -158,9 +158,11 @@ def describe(name: str) -> Description:
     if name in known:
         return known[name]
     if is_hub_name(name):
-        published = OnHub.latest(name)
-        fields = checkpoint.read(published) | {"revision": published.revision, "published_as": name}
-        return Description(name, **fields, pretrained=True)
+        source = OnHub.latest(name)
+        fields = checkpoint.read(source)
+        return Description(
+            name, **fields, revision=source.revision, pretrained=True, published_as=name
+        )
     folder = Path(name).expanduser().resolve()
     if not name or not folder.is_dir():
         raise UserError(

@@ -96,16 +96,16 @@ def _download_tensors(url: str, header: dict[str, dict], data_at: int, *, to: Pa
 
 def _stream(url: str, start: int, stop: int) -> Iterator[bytes]:
     """The bytes from `start` up to `stop`, even from a server that sends the whole file."""
-    import huggingface_hub
+    from huggingface_hub import constants, get_session
     from huggingface_hub.utils import build_hf_headers
 
     headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-    with huggingface_hub.get_session().stream(
+    with get_session().stream(
         "GET",
         url,
         headers=build_hf_headers() | headers,
         follow_redirects=True,
-        timeout=huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
+        timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
     ) as response:
         response.raise_for_status()
         position = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0

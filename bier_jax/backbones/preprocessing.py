@@ -17,7 +17,7 @@ _FILTERS = {"2": "bilinear", "3": "bicubic", "bilinear": "bilinear", "bicubic": 
 _IMAGENET = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD}
 _CROP = {"do_center_crop": True, "crop_size": 224}
 # What each of transformers' image processors does unless its file says otherwise.
-_PLAIN = {"image_mean": HALF, "image_std": HALF, "resample": 3, "size": 224}
+_PLAIN: dict[str, Any] = {"image_mean": HALF, "image_std": HALF, "resample": 3, "size": 224}
 _PROCESSORS: dict[str, dict[str, Any]] = {
     "bit": _CROP | _IMAGENET | {"size": 256},
     "clip": _CROP

@@ -25,7 +25,7 @@ _DTYPES = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": jnp.bfloat16, "I64": "
 
 def _is_wanted(tensor: str) -> bool:
     """Whether it belongs to the image tower of a model that may also have one for text."""
-    return not re.match(r"text_(model|projection)\.|logit_(scale|bias)$|.*\.position_ids$", tensor)
+    return not re.match(r"text_(model|projection)\.|logit_(scale|bias)$|.*position_ids$", tensor)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +106,7 @@ def read_tensors(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
     if file.suffix != ".json":
         return _read(file)
     places = read_settings(file).get("weight_map", {})
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for shard in sorted({shard for name, shard in places.items() if _is_wanted(name)}):
         tensors |= _read(checkpoint.first([Path(shard).name]))
     return tensors
@@ -121,9 +121,10 @@ def _download_googlenet() -> Path:
 
 
 def _read(file: Path) -> dict[str, np.ndarray]:
-    read = torch_file.read_state_dict if file.suffix in _TORCH_SUFFIXES else _map_safetensors
     try:
-        return {name: array for name, array in read(file).items() if _is_wanted(name)}
+        if file.suffix in _TORCH_SUFFIXES:
+            return torch_file.read_state_dict(file, _is_wanted)
+        return _map_safetensors(file)
     except (OSError, *torch_file.READ_ERRORS) as error:
         raise UserError(
             f"Cannot read weights from {file}: {error}. Download it again, or save the model's "
@@ -144,4 +145,5 @@ def _map_safetensors(file: Path) -> dict[str, np.ndarray]:
             entry["shape"], _DTYPES[entry["dtype"]], data, offset=start + entry["data_offsets"][0]
         )
         for name, entry in header.items()
+        if _is_wanted(name)
     }

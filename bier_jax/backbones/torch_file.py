@@ -1,10 +1,14 @@
 """Reads the state dict in a `torch.save` file without PyTorch and without running its code."""
 
 import collections
+import contextlib
 import dataclasses
+import functools
+import os
 import pickle
 import tarfile
 import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -48,6 +52,10 @@ class _Tensor:
         return np.ndarray(self.shape, storage.dtype, storage.view(np.uint8).data, offset, strides)
 
 
+# A file's tensors by name, and a function that reads a storage.
+_Contents = tuple[dict[str, _Tensor], Callable[[str], np.ndarray]]
+
+
 class _TensorUnpickler(pickle.Unpickler):
     """Builds dicts of `_Tensor`, and refuses every other class and function."""
 
@@ -72,38 +80,45 @@ class _TensorUnpickler(pickle.Unpickler):
         return key
 
 
-def read_state_dict(path: Path) -> dict[str, np.ndarray]:
-    """The tensors in a file of either container: a zip archive, or the stream before it."""
+def read_state_dict(
+    path: Path, wanted: Callable[[str], bool] = lambda name: True
+) -> dict[str, np.ndarray]:
+    """The `wanted` tensors in a file of either container: a zip archive, or the stream before."""
     if tarfile.is_tarfile(path):
         raise UserError(
             f"{path} is in the tar format of early PyTorch, which is not read here. Open it with "
             "torch.load and save it again with torch.save, or give a hub name as the weights."
         )
-    tensors, storages = _read_archive(path) if zipfile.is_zipfile(path) else _read_stream(path)
-    if not all(isinstance(tensor, _Tensor) for tensor in tensors.values()):
-        raise ValueError("it is not a plain state dict")
-    return {name: tensor.take(storages[tensor.storage]) for name, tensor in tensors.items()}
+    opened = _open_archive if zipfile.is_zipfile(path) else _open_stream
+    with opened(path) as (tensors, read):
+        if not all(isinstance(tensor, _Tensor) for tensor in tensors.values()):
+            raise ValueError("it is not a plain state dict")
+        storage = functools.cache(read)
+        return {name: at.take(storage(at.storage)) for name, at in tensors.items() if wanted(name)}
 
 
-def _read_archive(path: Path) -> tuple[dict[str, _Tensor], dict[str, np.ndarray]]:
+@contextlib.contextmanager
+def _open_archive(path: Path) -> Iterator[_Contents]:
     with zipfile.ZipFile(path) as archive:
         root = archive.namelist()[0].partition("/")[0]
         unpickler = _TensorUnpickler(archive.open(f"{root}/data.pkl"))
-        tensors = unpickler.load()
-        return tensors, {
-            key: np.frombuffer(archive.read(f"{root}/data/{key}"), dtype)
-            for key, dtype in unpickler.storage_types.items()
-        }
+
+        def read(key: str) -> np.ndarray:
+            return np.frombuffer(archive.read(f"{root}/data/{key}"), unpickler.storage_types[key])
+
+        yield unpickler.load(), read
 
 
-def _read_stream(path: Path) -> tuple[dict[str, _Tensor], dict[str, np.ndarray]]:
+@contextlib.contextmanager
+def _open_stream(path: Path) -> Iterator[_Contents]:
     with path.open("rb") as file:
         for _ in ("magic number", "protocol version", "system description"):
             _TensorUnpickler(file).load()
         unpickler = _TensorUnpickler(file)
-        tensors = unpickler.load()
-        storages = {}
+        tensors, storages = unpickler.load(), {}
+        data = np.memmap(path, mode="r")
         for key in _TensorUnpickler(file).load():
             dtype, count = unpickler.storage_types[key], int.from_bytes(file.read(8), "little")
-            storages[key] = np.frombuffer(file.read(count * dtype.itemsize), dtype)
-        return tensors, storages
+            storages[key] = np.frombuffer(data, dtype, count, offset=file.tell())
+            file.seek(count * dtype.itemsize, os.SEEK_CUR)
+        yield tensors, storages.__getitem__

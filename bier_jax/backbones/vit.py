@@ -68,10 +68,9 @@ class AttentionPooling(nn.Module):
         asking = jnp.broadcast_to(probe, (batch, width)).astype(self.dtype)
         rows = x.reshape(-1, width).astype(self.dtype)
         qkv = Affine((width, 3 * width), name="qkv")()
-        inputs = _query_key_value(
-            asking, rows, qkv, shape=(batch, -1, self.heads, width // self.heads)
-        )
-        y = attend(*inputs, length).reshape(batch, width)
+        shape = (batch, -1, self.heads, width // self.heads)
+        query, key, value = _query_key_value(asking, rows, qkv, shape=shape)
+        y = attend(query, key, value, length).reshape(batch, width)
         x = dense(y, *Affine((width, width), name="projection")()).astype(jnp.float32)
         y = standardise(x, self.epsilon, self.dtype)
         y = activate(dense(y, *after_norm("norm", "expand", (width, self.hidden))), self.activation)

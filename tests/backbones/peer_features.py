@@ -55,7 +55,7 @@ TIMM = {
     "vit_so400m_patch16_siglip_256": {"depth": 1, "img_size": 64},
     "vit_base_patch16_siglip_gap_224": SMALL,
     "vit_small_patch14_dinov2": SMALL,
-    "vit_giant_patch14_reg4_dinov2": SMALL,
+    "vit_giant_patch14_reg4_dinov2": SMALL | {"embed_dim": 96},
     "vit_small_patch16_dinov3": SMALL,
     "vit_small_plus_patch16_dinov3_qkvb": SMALL | {"global_pool": "token"},
     "convnext_xxlarge": NARROW,

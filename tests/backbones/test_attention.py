@@ -61,7 +61,20 @@ def test_a_transformer_has_the_textbooks_output_and_gradients(fused, kept, monke
         y, pull_back = jax.vjp(function, params)
         return jax.tree.leaves((y, pull_back(dy)))
 
-    found = jax.jit(lambda: run(lambda p: trunk.apply({"params": p}, images, False)[-1]))()
+    def tokens(params):
+        last = trunk.apply({"params": params}, images, False)[-1]
+        return jnp.concatenate([last.class_token[:, None], last.positions], axis=1)
+
+    found = jax.jit(lambda: run(tokens))()
     expected = jax.jit(lambda: run(lambda p: textbook_transformer(p, images)[:, :kept]))()
     for ours, theirs in zip(found, expected, strict=True):
         assert np.linalg.norm(ours - theirs) < 1e-4 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize(("width", "fused"), [(64, True), (72, True), (20, False), (136, False)])
+def test_cudnn_gets_only_the_head_widths_that_it_takes(width, fused, monkeypatch):
+    monkeypatch.setattr(attention, "has_fused_attention", lambda x, dtype: True)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda query, *_, **__: query[:0])
+    x = jax.ShapeDtypeStruct((1, 2, 1, width), jnp.bfloat16)
+    found = jax.eval_shape(lambda x: attention.attend(x, x, x, length=2), x)
+    assert (found.size == 0) == fused

@@ -55,3 +55,20 @@ def test_output_and_gradients_match_the_definition(form, size, stride, height, w
         results = run(x, kernel, dy)
     for found, expected in zip(results, by_loops(x, kernel, stride, dy), strict=True):
         np.testing.assert_allclose(found, expected, atol=2e-4)
+
+
+def test_depthwise_matches_a_grouped_convolution_with_its_gradients():
+    random = np.random.default_rng(0)
+    x, dy = random.standard_normal((2, 2, 9, 4, 3), np.float32)
+    kernel = random.standard_normal((7, 7, 1, 3), np.float32)
+
+    def grouped(x, kernel):
+        options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "feature_group_count": 3}
+        return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", **options)
+
+    def run(function):
+        y, pull_back = jax.vjp(function, x, kernel)
+        return y, *pull_back(dy)
+
+    for found, expected in zip(run(convolution.depthwise), run(grouped), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -1,11 +1,11 @@
-import huggingface_hub
+import tarfile
+
 import jax
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from bier_jax.backbones.backbone import build_backbone, initial_variables
-from bier_jax.backbones.convert import resize_positions
 from bier_jax.backbones.description import Description
 from bier_jax.errors import UserError
 
@@ -64,28 +64,16 @@ def test_missing_and_damaged_files_are_named(name, tmp_path):
         load(tmp_path / name)
 
 
-def test_the_hub_is_asked_only_for_what_is_not_cached(tensors, tmp_path, monkeypatch):
-    def offline(*_, **__):
-        raise ConnectionError("no route")
-
-    save_file(tensors, tmp_path / "cached")
-    cache = {"owner/cached": str(tmp_path / "cached")}
-    monkeypatch.setattr(
-        huggingface_hub, "try_to_load_from_cache", lambda name, *_, **__: cache.get(name)
-    )
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
-
-    assert set(load("owner/cached")["params"]) == {"block0", "block1"}
-    with pytest.raises(ConnectionError, match=r"Could not download .*owner/other .*no route"):
-        load("owner/other")
+def test_the_tar_format_of_early_pytorch_is_named_as_the_cause(tmp_path):
+    with tarfile.open(tmp_path / "old.pth", "w") as archive:
+        archive.addfile(tarfile.TarInfo("storages"))
+    with pytest.raises(UserError, match="tar format of early PyTorch"):
+        load(tmp_path / "old.pth")
 
 
-def test_positions_are_resized_with_pytorchs_bicubic_kernel():
-    positions = np.random.default_rng(0).random((1 + 4 * 4, 3))
-    # Halving samples midway between pixels, where Keys' kernel with a = -0.75 has the taps
-    # (-3, 19, 19, -3) / 32. The tap beyond the edge falls on the edge.
-    halve = np.array([[16, 19, -3, 0], [0, -3, 19, 16]]) / 32
-
-    expected = [positions[0], *np.kron(halve, halve) @ positions[1:]]
-    np.testing.assert_allclose(resize_positions(positions, (2, 2)), expected)
-    np.testing.assert_allclose(resize_positions(positions, (4, 4)), positions)
+def test_a_file_that_was_cut_short_is_refused(tensors, tmp_path):
+    file = tmp_path / "model.safetensors"
+    save_file(tensors, file)
+    file.write_bytes(file.read_bytes()[:-2])
+    with pytest.raises(UserError, match="Cannot read weights"):
+        load(tmp_path)

@@ -49,3 +49,8 @@ def test_pickled_code_is_not_run(write, tmp_path, capsys):
     with pytest.raises(pickle.UnpicklingError, match=r"builtins\.print"):
         read_state_dict(tmp_path / "w.pth")
     assert not capsys.readouterr().out
+
+
+def test_tensors_that_are_not_wanted_are_not_taken(write, tmp_path):
+    write(tmp_path / "w.pth", state_dict(offset=2))
+    assert read_state_dict(tmp_path / "w.pth", wanted=lambda name: name != "w") == {}

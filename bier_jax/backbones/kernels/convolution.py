@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from bier_jax.backbones.kernels.target import target_platform
@@ -95,26 +96,37 @@ def depthwise(x: Array, kernel: Array) -> Array:
     )
 
 
-def _shifts(x: Array, size: int) -> list[Array]:
-    _, height, width, _ = x.shape
-    x = jnp.pad(x.astype(jnp.float32), ((0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)))
-    return [x[:, i : i + height, j : j + width] for i in range(size) for j in range(size)]
+def _pad(x: Array, size: int) -> Array:
+    return jnp.pad(x.astype(jnp.float32), ((0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)))
 
 
 @jax.custom_vjp
 @jax.jit
 def _sum_of_shifts(x: Array, kernel: Array) -> Array:
-    """XLA's grouped convolution is slow on a CPU, and its gradients are far slower still."""
-    taps = kernel.reshape(-1, x.shape[-1])
-    terms = [shifted * taps[index] for index, shifted in enumerate(_shifts(x, len(kernel)))]
+    """XLA's grouped convolution is ten times slower on a CPU, and so are its gradients."""
+    (_, height, width, _), size = x.shape, len(kernel)
+    padded = _pad(x, size)
+    terms = [
+        padded[:, i : i + height, j : j + width] * kernel[i, j] for i, j in np.ndindex(size, size)
+    ]
     return sum(terms[1:], terms[0]).astype(x.dtype)
 
 
 @jax.jit
 def _sum_of_shifts_gradients(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    """The kernel's gradient gathers one row of `dy` at a time, so its sums stay in the cache."""
     x, kernel = inputs
-    taps = jnp.stack([(shifted * dy).sum((0, 1, 2)) for shifted in _shifts(x, len(kernel))])
-    return _sum_of_shifts(dy, kernel[::-1, ::-1]), taps.reshape(kernel.shape).astype(kernel.dtype)
+    (batch, height, width, channels), size = x.shape, len(kernel)
+    padded = _pad(x, size)
+
+    def add_row(index: Array, sums: list[Array]) -> list[Array]:
+        image, row = jnp.divmod(index, height)
+        (band,) = lax.dynamic_slice(padded, (image, row, 0, 0), (1, size, *padded.shape[2:]))
+        return [total + band[:, j : j + width] * dy[image, row] for j, total in enumerate(sums)]
+
+    zeros = [jnp.zeros((size, width, channels), jnp.float32)] * size
+    taps = jnp.stack(lax.fori_loop(0, batch * height, add_row, zeros), axis=1).sum(2, keepdims=True)
+    return _sum_of_shifts(dy, kernel[::-1, ::-1]), taps.astype(kernel.dtype)
 
 
 _sum_of_shifts.defvjp(lambda *inputs: (_sum_of_shifts(*inputs), inputs), _sum_of_shifts_gradients)
