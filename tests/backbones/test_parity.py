@@ -60,7 +60,7 @@ def test_published_weights_give_the_publishers_features(name, tmp_path):
     description = describe(name)
     run_peer(tmp_path, "published", name, *sorted(Path(DATA, "cub_sample").rglob("*.jpg"))[:3])
     assert worst_error(description, tmp_path / "{}x{}.npz".format(*description.size)) < 1e-4
-    # Its positions are resized as DINO's own code does, without timm's antialiasing.
+    # A built-in name keeps its features, and this one's positions lack timm's antialiasing.
     if name != "timm/vit_small_patch16_224.dino":
         assert worst_error(description, tmp_path / "224x112.npz") < 1e-4
 
