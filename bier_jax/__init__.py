@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from bier_jax.core.losses import register_loss
     from bier_jax.metrics.retrieval import retrieval_metrics
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "UserError",
     "default_config",

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from bier_jax.errors import UserError
 from bier_jax.files import PathLike
 
 if TYPE_CHECKING:
@@ -63,11 +64,21 @@ def compare(
 
 
 def prepare(config: "ConfigDict", out: PathLike) -> None:
-    """Writes the config's data as a TFDS ArrayRecord data set."""
+    """Writes the config's data as a TFDS data set or, to an `.npz`, as its backbone's features."""
+    from bier_jax.config import reads_vectors, validated
     from bier_jax.data import prepare
+    from bier_jax.outputs import check_output
     from bier_jax.runs.inputs import DataSource
 
-    prepare.prepare(DataSource.of(config.data).read(), out)
+    if reads_vectors(config.data.root):
+        raise UserError(f"{config.data.root} holds vectors, which need no preparing.")
+    if not reads_vectors(os.fspath(out)):
+        prepare.prepare(DataSource.of(config.data).read(), out)
+        return
+    from bier_jax.runs.features import write_features
+
+    check_output(out, "embeddings")
+    write_features(validated(config), out)
 
 
 def report(run: PathLike) -> str:
@@ -79,12 +90,12 @@ def report(run: PathLike) -> str:
 
 def embed(embedder: "Embedder", paths: Sequence[str], out: PathLike) -> dict[str, Any]:
     """Writes the vectors of files, folders or manifests to `out`, and returns a summary."""
-    from bier_jax.data.sources import list_images
     from bier_jax.metrics.embeddings import save_embeddings
     from bier_jax.outputs import check_output
+    from bier_jax.runs.inputs import list_inputs
 
     check_output(out, "embeddings")
-    found, broken = embedder.embed_records(list_images(paths))
+    found, broken = embedder.embed_records(list_inputs(paths))
     save_embeddings(out, found)
     return {"images": len(found.vectors), "width": embedder.width, "broken": len(broken)}
 
@@ -93,14 +104,14 @@ def search(
     embedder: "Embedder", gallery: PathLike, images: Sequence[str], k: int, page: str | None
 ) -> list[dict[str, Any]]:
     """The `k` nearest gallery images of each image, as `{"query": ..., "matches": [...]}`."""
-    from bier_jax.data.sources import list_images
     from bier_jax.gallery.search import matches
     from bier_jax.outputs import check_output
+    from bier_jax.runs.inputs import list_inputs
 
     if page:
         check_output(page, "search page")
     stored = embedder.open_gallery(gallery)
-    queries, _ = embedder.embed_records(list_images(images))
+    queries, _ = embedder.embed_records(list_inputs(images))
     assert queries.paths is not None
     found = zip(queries.paths, matches(queries.vectors, stored, k), strict=True)
     results = [{"query": str(path), "matches": nearest} for path, nearest in found]
@@ -121,17 +132,26 @@ def evaluate_embeddings(
     def read(path: PathLike) -> "Embeddings":
         return first_learners(load_embeddings(path), learners)
 
-    return score(read(embeddings), read(gallery) if gallery else None, **options)
+    found = read(embeddings)
+    if gallery or found.split is None:
+        return score(found, read(gallery) if gallery else None, **options)
+    from bier_jax.runs import evaluation, inputs
+
+    # The file names its parts, so it is scored as such images would be.
+    def stored(records: Any) -> tuple["Embeddings", dict[int, str]]:
+        return found.take(records.rows), {}
+
+    return evaluation.on_records(stored, inputs.vector_records(found), None, **options)
 
 
 def evaluate_model(
     embedder: "Embedder", model: PathLike, data: str | None, **options: Any
 ) -> dict[str, Any]:
     """Scores a model on `data`, or else on its own run's test set."""
-    from bier_jax.data.sources import list_images
     from bier_jax.runs import evaluation
+    from bier_jax.runs.inputs import list_inputs
 
     if not data:
         return evaluation.on_test_set(embedder.embed_records, model, **options)
-    records, trained_on = list_images([data]), embedder.model.trained_on
+    records, trained_on = list_inputs([data]), embedder.model.trained_on
     return evaluation.on_records(embedder.embed_records, records, trained_on, **options)

@@ -150,7 +150,7 @@ def as_recipe(config: ConfigDict) -> ConfigDict:
 def with_changes(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     """A locked copy with the dotted keys of `changes` set, and every value checked."""
     now = settings_of(config)
-    recipe, given, made = vars(config).get("_origin") or (DEFAULTS, {}, {})
+    recipe, given, made = vars(config).get("_origin") or _Origin(DEFAULTS, {}, {})
     assigned = {key: value for key, value in now.items() if value is not made.get(key)}
     given = given | assigned
     if changes.get("loss.name", config.loss.name) != config.loss.name:

@@ -12,12 +12,14 @@ from tqdm import tqdm
 
 from bier_jax import files, mesh
 from bier_jax.data.batches import decode_batches, map_ahead
-from bier_jax.data.decode import decode, is_one_image
+from bier_jax.data.decode import Geometry, decode, is_one_image
 from bier_jax.data.records import Records
+from bier_jax.data.vectors import Vectors, split_words, vectors_of
 from bier_jax.errors import UserError
 from bier_jax.gallery import search
 from bier_jax.metrics.embeddings import Embeddings
 from bier_jax.metrics.scoring import keep_learners
+from bier_jax.model.extractor import VectorExtractor
 from bier_jax.model.file import open_model
 from bier_jax.model.runner import Runner
 
@@ -42,26 +44,23 @@ class Embedder:
         return sum(self.group_sizes)
 
     def embed(self, images: Any) -> np.ndarray:
-        """(N, width) float32 vectors of paths, files, PIL images or arrays. One gives one row."""
-        found = self._vectors(self._decoded([images] if is_one_image(images) else images))
-        return np.concatenate([np.empty((0, self.width), np.float32), *found])
+        """(N, width) float32 vectors of paths, files, PIL images or arrays. One gives one row.
+
+        A model that was trained on vectors takes those instead.
+        """
+        if isinstance(extractor := self.model.extractor, VectorExtractor):
+            arrays: Iterable[np.ndarray] = [extractor.checked(images)]
+        else:
+            arrays = self._decoded([images] if is_one_image(images) else images, extractor.geometry)
+        return np.concatenate([np.empty((0, self.width), np.float32), *self._vectors(arrays)])
 
     def embed_records(self, records: Records) -> tuple[Embeddings, dict[int, str]]:
         """The vectors of every readable image, and what is wrong with each of the others."""
         vectors = np.empty((len(records), self.width), np.float32)
         broken: dict[int, str] = {}
-
-        def readable() -> Iterator[np.ndarray]:
-            geometry = self.model.extractor.geometry
-            for _, pixels, faults in decode_batches(records, geometry, self._runner.batch_size):
-                for fault in faults.values():
-                    logger.warning("Skipped: %s", fault)
-                broken.update(faults)
-                yield pixels
-
         done = 0
         with tqdm(total=len(records), desc="Embedding", unit="image", disable=None, delay=1) as bar:
-            for batch in self._vectors(readable()):
+            for batch in self._vectors(self._readable(records, broken)):
                 vectors[done : done + len(batch)] = batch
                 done += len(batch)
                 bar.update(len(batch))
@@ -69,7 +68,7 @@ class Embedder:
             raise UserError("None of the images can be read.")
         kept = records.take(np.delete(np.arange(len(records)), list(broken)))
         origin = {"model_id": self.model_id, "group_sizes": self.group_sizes}
-        return Embeddings.of(kept, vectors[:done], **origin), broken
+        return Embeddings.of(kept, vectors[:done], split=split_words(kept.roles), **origin), broken
 
     def search(
         self, images: Any, gallery: Embeddings | files.PathLike, k: int = 5
@@ -98,8 +97,29 @@ class Embedder:
             metadata={"model_id": self.model_id, **notes},
         )
 
-    def _decoded(self, images: Iterable[Any]) -> Iterator[np.ndarray]:
-        geometry, size = self.model.extractor.geometry, self._runner.batch_size
+    def _readable(self, records: Records, broken: dict[int, str]) -> Iterator[np.ndarray]:
+        """The model's inputs. What cannot be read goes into `broken`."""
+        extractor, archive = self.model.extractor, records.archive
+        if isinstance(extractor, VectorExtractor):
+            given = (
+                (vectors_of(records), archive.made_by) if isinstance(archive, Vectors) else ((),)
+            )
+            yield extractor.checked(*given)
+            return
+        if isinstance(archive, Vectors):
+            raise UserError(
+                "This model takes images, not vectors. Give images, folders or a CSV file."
+            )
+        for _, pixels, faults in decode_batches(
+            records, extractor.geometry, self._runner.batch_size
+        ):
+            for fault in faults.values():
+                logger.warning("Skipped: %s", fault)
+            broken.update(faults)
+            yield pixels
+
+    def _decoded(self, images: Iterable[Any], geometry: Geometry) -> Iterator[np.ndarray]:
+        size = self._runner.batch_size
         decoded = map_ahead(lambda image: decode(image, geometry), images, ahead=2 * size)
         with contextlib.closing(decoded):
             while batch := list(itertools.islice(decoded, size)):

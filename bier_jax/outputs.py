@@ -36,7 +36,7 @@ def _is_stablehlo(file: IO[bytes]) -> bool:
 
 def _is_export_notes(file: IO[bytes]) -> bool:
     notes = json.loads(file.read(_HEAD_BYTES))
-    return {"model_id", "fit"} <= notes.keys() and all(isinstance(v, str) for v in notes.values())
+    return "model_id" in notes and all(isinstance(v, str) for v in notes.values())
 
 
 def _is_search_page(file: IO[bytes]) -> bool:

@@ -43,3 +43,16 @@ def finished_run(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "run"
     bier_jax.train(tiny.config(photos), folder)
     return folder
+
+
+@pytest.fixture
+def bier(capsys):
+    """Runs a command, and gives its output or, if it should fail, its error."""
+    from bier_jax.main import execute
+
+    def call(*words, status=0):
+        assert execute(list(map(str, words))) == status
+        printed = capsys.readouterr()
+        return printed.err if status else printed.out
+
+    return call

@@ -12,6 +12,7 @@ from PIL import Image
 from bier_jax.errors import UserError
 from bier_jax.export.write import export
 from bier_jax.metrics.embeddings import Embeddings, save_embeddings
+from bier_jax.model.extractor import VectorExtractor
 from bier_jax.outputs import check_output
 from bier_jax.report.search_page import write_search_page
 
@@ -26,7 +27,8 @@ def ours(tmp_path_factory):
     write_search_page(folder / "a.html", [])
     notes = {"model_id": "abc", "resize": "4", "fit": "crop"}
     for kind in ("onnx", "stablehlo"):
-        export(lambda x: x.astype(np.float32).sum((1, 2)), 4, kind, folder / NAMES[kind], notes)
+        out, inputs = folder / NAMES[kind], VectorExtractor(4).inputs
+        export(lambda x: 2 * x, inputs, out, format=kind, metadata=notes)
     return folder
 
 
@@ -81,7 +83,8 @@ def test_a_runs_own_files_are_kept_and_a_users_gallery_may_lie_beside_them(
     for name in ("embeddings.npz", "gallery.npz"):
         save_embeddings(tmp_path / name, VECTORS)
         check_output(tmp_path / name, "embeddings")
-    (tmp_path / "config.json").write_text('{"versions": {"bier_jax": "0.3.0"}}')
+    record = {"format_version": 1, "config": {}, "data_id": "", "steps": 1}
+    (tmp_path / "config.json").write_text(json.dumps(record))
     results = {"queries": 5, "queries_without_match": 1, "data": {"test_images": 6}}
     results["data"]["test_images"] += 4 * separate_gallery
     (tmp_path / "results.json").write_text(json.dumps(results))

@@ -1,6 +1,7 @@
 """Files that released versions wrote must open, whole. Never regenerate `tests/stored/`.
 
-Each archive holds `photos/` and the `run/` that its version's settings gave on them.
+Each archive holds `photos/` and the `run/` that its version's settings gave on them. From
+version 3 on, `models/` adds one of each family, beside inputs and the vectors that it gave.
 """
 
 import functools
@@ -31,6 +32,7 @@ ADDED = {
         "model.turn_per_learner": True,
         "head.whiten_again": True,
     },
+    "version-3": {"image.resize": "12x10", "image.size": "10x8", "image.fit": "stretch"},
 }
 
 
@@ -55,6 +57,16 @@ def test_a_stored_model_gives_its_stored_embeddings(stored):
     np.testing.assert_allclose(model.embed(paths), gallery.vectors, atol=1e-4)
     scored = bier_jax.retrieval_metrics(gallery.vectors, gallery.labels)
     assert scored["map@r"] == pytest.approx(tiny.read(stored / "run", "results.json")["map@r"])
+
+
+@pytest.mark.parametrize("version", ["version-3"])
+def test_a_stored_model_of_each_family_gives_its_vectors_from_its_own_description(stored):
+    folders = sorted((stored / "models").iterdir())
+    assert len(folders) == 6
+    for folder in folders:
+        model, given = bier_jax.load(folder), np.load(folder / "given.npz")
+        np.testing.assert_allclose(model.embed(given["inputs"]), given["vectors"], atol=1e-5)
+        assert model.model_id == tiny.read(folder, "config.json")["model_id"]
 
 
 def test_a_stored_checkpoint_goes_on_as_its_run_did(stored, version, caplog):

@@ -8,7 +8,9 @@ from bier_jax.commands import options
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_model(parser)
     parser.add_argument("--out", required=True, metavar="FILE.npz")
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="images, folders or a manifest")
+    parser.add_argument(
+        "paths", nargs="+", metavar="PATH", help="images, folders, a manifest or an .npz"
+    )
 
 
 def run(args: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Write a config's data as a TFDS ArrayRecord data set."""
+"""Write a config's data as a TFDS ArrayRecord data set, or as its backbone's features."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -7,11 +7,14 @@ from bier_jax.commands import options
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_config(parser)
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
+    parser.add_argument(
+        "--out", required=True, metavar="PATH", help="a new folder, or FILE.npz for features"
+    )
 
 
 def run(args: Namespace) -> None:
-    from bier_jax import api
+    from bier_jax import api, mesh
 
+    mesh.prepare_process()
     api.prepare(options.config_of(args), args.out)
     print(f"Train on it with --config.data.root={args.out}")

@@ -87,7 +87,7 @@ def whitened_start(
     >>> features = np.array([[0, -9], [0, 9], [1, -9], [1, 9]])  # Only the first tells classes.
     >>> statistics = class_statistics(features, ["a", "a", "b", "b"])
     >>> head = whitened_start(statistics, shrinkage=0.1, group_sizes=[1]).head()
-    >>> (head["kernel"].ravel() != 0).tolist()
+    >>> (abs(head["kernel"].ravel()) > 1e-3).tolist()
     [True, False]
     """
     import scipy.linalg

@@ -20,6 +20,7 @@ from bier_jax.data.batches import (
 )
 from bier_jax.data.decode import Geometry
 from bier_jax.data.records import Records
+from bier_jax.data.vectors import Vectors, vectors_of
 
 Gather = Callable[[np.ndarray], np.ndarray]
 PixelSink = Callable[[np.ndarray, np.ndarray], object]
@@ -35,6 +36,10 @@ class Survey:
     broken: dict[int, str]  # record index to a message that names the image
     digests: np.ndarray  # (n, 16) uint8 of each file's bytes; zero where broken
     content_id: str  # of contents, labels, boxes and roles; the same wherever the data lies
+
+    @property
+    def readable(self) -> np.ndarray:
+        return np.delete(np.arange(len(self.digests)), list(self.broken))
 
 
 def survey_and_decode(
@@ -52,6 +57,9 @@ def survey_only(
     gather: Gather | None = None,
 ) -> Survey:
     """The cached survey, or a new one. With several hosts, each calls `gather` exactly once."""
+    if isinstance(records.archive, Vectors):  # There is nothing to decode, or to be broken.
+        hashes = b"".join(hashlib.sha256(row.data).digest() for row in vectors_of(records))
+        return _survey(records, np.frombuffer(hashes, "32u1")[:, :DIGEST_BYTES], {})
     host, hosts = share
     cached = files.read_cached(_cache_file(fingerprint), lambda path: _load(records, path))
     mine = np.arange(host, len(records), hosts)

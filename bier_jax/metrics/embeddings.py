@@ -17,7 +17,7 @@ from bier_jax.metrics.inputs import as_vectors
 from bier_jax.metrics.labels import as_names
 
 FORMAT_VERSION = 2
-_NAMES = ("labels", "paths", "groups")
+_NAMES = ("labels", "paths", "groups", "split")
 _TEXTS = ("model_id", "paths_folder")
 _OPTIONAL = (*_NAMES, *_TEXTS, "boxes", "group_sizes")
 _HOW_TO_SAVE = "Save the vectors as an .npz: np.savez('FILE.npz', embeddings=..., labels=...)."
@@ -35,6 +35,7 @@ class Embeddings:
     boxes: np.ndarray | None = None  # (N, 4) float32, NaN for a whole image.
     groups: np.ndarray | None = None  # A clip or a camera, say; "", NaN or None for no group.
     paths_folder: str | None = None  # The absolute folder that relative paths start from.
+    split: np.ndarray | None = None  # "train", "test", "test query" and so on.
 
     @classmethod
     def of(cls, records: Any, vectors: np.ndarray, **origin: Any) -> "Embeddings":
@@ -45,7 +46,9 @@ class Embeddings:
             paths=records.paths,
             boxes=records.boxes,
             groups=records.groups,
-            paths_folder=os.getcwd() if records.archive is None else None,
+            paths_folder=getattr(records.archive, "paths_folder", None)
+            if records.archive
+            else os.getcwd(),
             **origin,
         )
 

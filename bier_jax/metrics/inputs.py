@@ -45,7 +45,7 @@ def normalised(
         chunk = vectors[rows[start : start + step]].astype(working_type, copy=False)
         peaks = np.abs(chunk).max(axis=1, keepdims=True)
         if not np.isfinite(peaks).all():
-            raise _non_finite(vectors, name)
+            raise non_finite(vectors, name)
         # Dividing by the peak first keeps the squares from overflowing or vanishing.
         chunk /= np.where(peaks > 0, peaks, 1)
         squares = np.einsum("nd,nd->n", chunk, chunk).astype(np.float64)
@@ -69,7 +69,7 @@ def first_copies(vectors: np.ndarray) -> np.ndarray:
     return first
 
 
-def _non_finite(vectors: np.ndarray, name: str) -> UserError:
+def non_finite(vectors: np.ndarray, name: str) -> UserError:
     bad = ~np.isfinite(vectors).all(axis=1)
     return UserError(
         f"{bad.sum()} of the {len(vectors)} {name} are not finite (NaN or infinity), the first in "

@@ -49,7 +49,12 @@ def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
     """One array in which 7, 7.0 and "7" are equal, and no other values become so."""
     if len({part.dtype.kind for part in parts}) == 1:
         return np.concatenate(parts)
-    return np.array([_text(item) for part in parts for item in part.tolist()], str)
+    return np.concatenate([as_texts(part) for part in parts])
+
+
+def as_texts(names: np.ndarray) -> np.ndarray:
+    """Strings that are equal where the names are, and empty where they are missing."""
+    return np.array([_text(item) for item in names.tolist()], str)
 
 
 def _text(item: Any) -> str:

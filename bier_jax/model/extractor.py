@@ -13,6 +13,7 @@ from bier_jax.backbones.backbone import Backbone, build_backbone
 from bier_jax.backbones.description import REGISTERED, Description
 from bier_jax.data.augment import centre_crop
 from bier_jax.data.decode import Geometry
+from bier_jax.errors import UserError
 
 # These say what a backbone is called, and not what it computes.
 NAMING_KEYS = ("name", "revision", "pretrained", "published_as")
@@ -93,6 +94,25 @@ class VectorExtractor:
 
     width: int
     made_by: str = ""  # The `model_id` of the vectors that the head was fitted on, if known.
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        return {}
+
+    def checked(self, vectors: Any, made_by: str = "") -> np.ndarray:
+        """(N, width) float32, from one vector or many."""
+        if self.made_by and made_by and made_by != self.made_by:
+            raise UserError(f"This model takes vectors of model {self.made_by}, not of {made_by}.")
+        array = np.atleast_2d(vectors)
+        is_numbers = array.shape[1:] == (self.width,) and np.can_cast(
+            array.dtype, "f8", "same_kind"
+        )
+        if not (is_numbers and np.isfinite(array).all()):
+            raise UserError(
+                f"This model was trained on vectors, and takes rows of {self.width} finite "
+                "numbers: an array, or one .npz file of them."
+            )
+        return array.astype(np.float32, copy=False)
 
     def inputs(self, count: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((count, self.width), np.float32)

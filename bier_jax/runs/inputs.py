@@ -1,15 +1,21 @@
 """Which data a run reads, and how that is split."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from bier_jax.data.records import Dataset, Records
-from bier_jax.data.sources import read_dataset
+from bier_jax.config import reads_vectors
+from bier_jax.data.records import DEFAULT_KS, Dataset, Records, make_records
+from bier_jax.data.sources import list_images, read_dataset
 from bier_jax.data.splits import Splits, likely_training_rows, make_splits
 from bier_jax.data.survey import Survey
+from bier_jax.data.vectors import Vectors, split_roles
+from bier_jax.errors import UserError
+from bier_jax.metrics.embeddings import Embeddings, load_embeddings
+from bier_jax.metrics.inputs import non_finite
+from bier_jax.metrics.labels import as_labels, as_texts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +31,19 @@ class DataSource:
         return cls(**{field.name: data[field.name] for field in dataclasses.fields(cls)})
 
     def read(self) -> Dataset:
-        return read_dataset(self.layout, self.root, crop_to_box=self.crop_to_box, name=self.name)
+        if not reads_vectors(self.root):
+            return read_dataset(
+                self.layout, self.root, crop_to_box=self.crop_to_box, name=self.name
+            )
+        found = load_embeddings(self.root)
+        as_labels(found.labels, len(found.vectors), f"labels in {self.root}")
+        if self.layout != "folder" and found.split is None:
+            raise UserError(
+                f"{self.root} has no `split` array, so it cannot follow the protocol of "
+                f"'{self.layout}'. Add one that says train or test, or use configs/folder.py."
+            )
+        notes = {"dataset": "vectors", "benchmark": False, "protocol": "vectors"}
+        return Dataset(vector_records(found), DEFAULT_KS, notes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,5 +65,25 @@ class SplitRule:
         return likely_training_rows(records, **vars(self))
 
 
-def vector_extractor(root):
-    raise NotImplementedError
+def list_inputs(paths: Sequence[str]) -> Records:
+    """The images in files, folders and manifests, or the vectors in one `.npz`."""
+    if len(paths) == 1 and reads_vectors(paths[0]):
+        return vector_records(load_embeddings(paths[0]))
+    return list_images(paths)
+
+
+def vector_records(found: Embeddings) -> Records:
+    """Vectors without paths are named by their rows."""
+    with np.errstate(over="ignore"):
+        matrix = np.ascontiguousarray(found.vectors, np.float32)
+    if not np.isfinite(matrix).all():
+        raise non_finite(matrix, "vectors")
+    labels, groups = (None if v is None else as_texts(v) for v in (found.labels, found.groups))
+    return make_records(
+        np.arange(len(matrix)) if found.paths is None else found.paths,
+        labels,
+        boxes=found.boxes,
+        roles=None if found.split is None else split_roles(found.split),
+        groups=groups,
+        archive=Vectors(matrix, found.model_id or "", found.paths_folder),
+    )

@@ -33,8 +33,8 @@ logger = logging.getLogger(__name__)
 def train(config: ConfigDict, folder: RunFolder) -> Metrics:
     """Runs a config and returns its results. Started again, a run continues."""
     with _claimed(folder, settings_of(config)) as (earlier, done):
-        choices = earlier.choices if earlier else {}
-        plan = make_plan(with_changes(config, choices), mesh.Devices.first())
+        config = with_changes(config, earlier.choices if earlier else {})
+        plan = make_plan(config, mesh.Devices.first())
         corpus = plan.corpus.open()
         if done is None:
             announce_duration(plan, corpus, advice=config.cpu_advice)

@@ -15,11 +15,12 @@ from bier_jax.config import AUTO, reads_vectors
 from bier_jax.core.boosting import RULES
 from bier_jax.core.losses import LOSSES
 from bier_jax.data.augment import Augmentation
+from bier_jax.data.vectors import Vectors
 from bier_jax.errors import UserError, look_up
-from bier_jax.model.extractor import Extractor, ImageExtractor
+from bier_jax.model.extractor import ImageExtractor, VectorExtractor
 from bier_jax.model.images import Images
 from bier_jax.model.model import untrained_model
-from bier_jax.runs.inputs import DataSource, SplitRule, vector_extractor
+from bier_jax.runs.inputs import DataSource, SplitRule
 from bier_jax.training.corpus import Corpus, ImageCorpus, VectorCorpus
 from bier_jax.training.decorrelate import decorrelate
 from bier_jax.training.fit import Intervals, Recipe
@@ -38,7 +39,7 @@ class CorpusPlan:
     """The data and the untrained backbone. Runs with equal plans can share one corpus."""
 
     data: DataSource
-    extractor: Extractor
+    extractor: ImageExtractor | None  # None if the data is vectors.
     weights: str
     random_seed: int | None  # None unless the weights are random.
     store: str
@@ -47,9 +48,11 @@ class CorpusPlan:
 
     def open(self) -> Corpus:
         dataset = self.data.read()
+        if isinstance(vectors := dataset.records.archive, Vectors):
+            given = VectorExtractor(vectors.matrix.shape[1], vectors.made_by)
+            return VectorCorpus(dataset, untrained_model(given))
+        assert self.extractor
         untrained = untrained_model(self.extractor, self.weights, self.random_seed or 0)
-        if not isinstance(self.extractor, ImageExtractor):
-            return VectorCorpus(dataset, untrained)
         images = Images(
             dataset.records, self.extractor.geometry, mode=self.store, devices=self.devices
         )
@@ -76,10 +79,8 @@ def make_plan(config: ConfigDict, devices: mesh.Devices) -> Plan:
     data = DataSource.of(config.data)
     devices.check_batch_size(train.batch_size)
     source: Source = FeatureSource(devices)
-    random_seed = None
-    if reads_vectors(data.root):
-        extractor: Extractor = vector_extractor(data.root)
-    else:
+    extractor = random_seed = None
+    if not reads_vectors(data.root):
         backbone = _prepared(describe(model.backbone), **config.image)
         extractor = ImageExtractor(backbone, model.pooling, model.flip_average)
         module = extractor.module(

@@ -63,8 +63,7 @@ class ImageCorpus:
         """Of every image. Broken ones have zeros."""
         extractor, variables = self.untrained.extractor, self.untrained.variables
         assert isinstance(extractor, ImageExtractor)
-        records = self.dataset.records
-        readable = np.delete(np.arange(len(records)), list(self.survey.broken))
+        records, readable = self.dataset.records, self.survey.readable
         found = cached_features(
             self.identity,
             content_keys(records, self.survey)[readable],

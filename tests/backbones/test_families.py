@@ -104,13 +104,15 @@ def test_a_family_exports(name, format, tmp_path):
     folder, _, expected = oracle.write(name, tmp_path)
     (backbone, variables), out = load(describe(folder)), tmp_path / "exported"
 
-    export(lambda images: backbone.apply(variables, images[:, :, :8])[0], 16, format, out, {})
+    def inputs(count):
+        return jax.ShapeDtypeStruct((count, *PIXELS.shape[1:]), np.uint8)
 
-    images = np.concatenate([PIXELS, PIXELS], axis=2)
+    export(lambda x: backbone.apply(variables, x)[0], inputs, out, format=format, metadata={})
+
     if format == "onnx":
-        (found,) = onnxruntime.InferenceSession(out).run(None, {"images": images})
+        (found,) = onnxruntime.InferenceSession(out).run(None, {"images": PIXELS})
     else:
-        found = jax.export.deserialize(bytearray(out.read_bytes())).call(images)
+        found = jax.export.deserialize(bytearray(out.read_bytes())).call(PIXELS)
     assert_close(found, expected)
 
 

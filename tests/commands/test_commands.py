@@ -17,16 +17,6 @@ from bier_jax.main import execute
 from tests import tiny
 
 
-@pytest.fixture
-def bier(capsys):
-    def call(*words, status=0):
-        assert execute(list(map(str, words))) == status
-        printed = capsys.readouterr()
-        return printed.err if status else printed.out
-
-    return call
-
-
 @pytest.fixture(scope="module")
 def gallery(finished_run, photos, tmp_path_factory):
     out = tmp_path_factory.mktemp("gallery") / "gallery.npz"

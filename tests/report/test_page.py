@@ -161,7 +161,7 @@ def test_an_unfinished_run_is_refused(bare_run):
     with pytest.raises(UserError, match=r"results\.json is damaged"):
         write_report(bare_run)
     (bare_run / "results.json").unlink()
-    with pytest.raises(UserError, match=r"no results\.json"):
+    with pytest.raises(UserError, match="holds no finished run"):
         write_report(bare_run)
 
 
