@@ -223,6 +223,34 @@ def test_a_class_keeps_its_subfolders_and_alone_its_name(tmp_path):
     assert list_images([str(tmp_path / "mug/1.jpg")]).labels.tolist() == [""]
 
 
+def test_picked_folders_give_the_labels_that_each_gives_alone(tmp_path, caplog):
+    plant(
+        tmp_path,
+        [f"{top}/{c}/1.jpg" for top in ("shop", "street", "query", "gallery") for c in "ab"],
+    )
+
+    def listed(*names):
+        return list_images([str(tmp_path / name) for name in names])
+
+    assert listed("shop", "street").labels.tolist() == ["a", "b", "a", "b"]
+    assert "joined, such as 'a'" in caplog.text
+    assert listed("query").labels.tolist() == listed("gallery").labels.tolist() == ["a", "b"]
+    assert listed("query", "gallery").roles.tolist() == [QUERY, QUERY, GALLERY, GALLERY]
+
+
+def test_picked_class_folders_keep_their_names(tmp_path):
+    plant(tmp_path, [f"{name}/images/1.jpg" for name in "abc"])
+    picked, whole = list_images(shell_glob(tmp_path, "[ab]")), list_images([str(tmp_path)])
+    assert picked.labels.tolist() == whole.labels.tolist()[:2]
+
+
+def test_a_folder_that_is_no_class_gives_no_label(tmp_path):
+    plant(tmp_path, ["Photos/1.jpg", "Photos/2.jpg"])
+    plant(tmp_path, ["market/query/1.jpg", "market/gallery/1.jpg"])
+    for name in ("Photos", "market"):
+        assert list_images([str(tmp_path / name)]).labels.tolist() == ["", ""]
+
+
 def test_an_unreadable_subfolder_is_named_and_skipped(tmp_path, monkeypatch, caplog):
     plant(tmp_path, ["a/1.jpg", "b/1.jpg", "lost+found/1.jpg"])
     scandir = os.scandir

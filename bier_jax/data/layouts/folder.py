@@ -1,13 +1,12 @@
 """A user's folder of class folders."""
 
 import collections
-import itertools
 import logging
 import statistics
 from typing import Any
 
 from bier_jax.data.layouts.parts import AmbiguousTree, Place, folded, is_filler, place_folders
-from bier_jax.data.layouts.walk import Folders, Listing
+from bier_jax.data.layouts.walk import Folders, Listing, common_start
 from bier_jax.data.records import Records, Role, make_records
 
 log = logging.getLogger(__name__)
@@ -82,8 +81,7 @@ def _classes(sizes: collections.Counter[Folders]) -> dict[Folders, str]:
                 classes |= dict.fromkeys([folder, *inside], folder)
             else:
                 pending += inside
-    levels = zip(*(folder[:-1] for folder in classes.values()), strict=False)
-    wrappers = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    wrappers = len(common_start(folder[:-1] for folder in classes.values()))
     return {holder: "/".join(folder[wrappers:]) for holder, folder in classes.items()}
 
 

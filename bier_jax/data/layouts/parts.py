@@ -77,6 +77,11 @@ def is_filler(name: str) -> bool:
     return bool(re.fullmatch(f"(?:{_FILLER})+", folded(name)))
 
 
+def part_named(name: str) -> Role:
+    """The one part that a folder's name mentions, if any."""
+    return _parse(name)[0]
+
+
 def _parse(name: str) -> tuple[Role, str]:
     """The one part that a name mentions, if any, and its other words that mean something."""
     if not _ROLE_WORD.search(name.lower()):  # The usual case, kept quick.
@@ -101,7 +106,7 @@ def _part_levels(holders: Collection[Folders]) -> dict[Folders, dict[str, Role]]
         contents = {name: subfolders.get((*parent, name), set()) for name in subfolders[parent]}
         if not any(parent[:depth] in levels for depth in range(len(parent))):
             outermost.append(parent)
-        elif not all(_parse(name)[0] in _SIDES for name in contents):  # Only sides divide a part.
+        elif not all(part_named(name) in _SIDES for name in contents):  # Only sides divide a part.
             continue
         if roles := _name_parts(contents):
             levels[parent] = roles
@@ -198,7 +203,7 @@ def _wrapper_depths(parts: dict[Folders, list[Folders]]) -> dict[Folders, int]:
 
     def is_wrapper(part: Folders, name: str, classes: set[str]) -> bool:
         inside = set(map(folded, names(part, 1)))
-        empty_name = is_filler(name) or _parse(name)[0] == _parse(part[-1])[0]
+        empty_name = is_filler(name) or part_named(name) == part_named(part[-1])
         if folded(name) in classes:
             return empty_name and bool(inside & classes)
         return empty_name or bool(inside & classes)

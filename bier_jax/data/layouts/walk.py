@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import os
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +43,7 @@ class Listing:
     paths: list[str] = dataclasses.field(default_factory=list)
     folders: list[Folders] = dataclasses.field(default_factory=list)
     other_files: list[str] = dataclasses.field(default_factory=list)
-    unreadable: list[str] = dataclasses.field(default_factory=list)
+    unreadable: dict[str, str | None] = dataclasses.field(default_factory=dict)  # with the cause
 
     def add_file(self, path: str, folders: Folders) -> None:
         if is_image(path):
@@ -59,10 +61,8 @@ class Listing:
             with os.scandir(path) as scan:
                 entries = sorted((composed(at.name), at.path, _is_folder(at)) for at in scan)
         except OSError as error:
-            if not folders:
-                raise UserError(f"The folder {path} cannot be read: {error.strerror}.") from error
             log.warning("Skipping the folder %s, which cannot be read: %s.", path, error.strerror)
-            self.unreadable.append("/".join(folders))
+            self.unreadable["/".join(folders)] = error.strerror
             return
         for name, child, is_folder in entries:
             if is_litter(name):
@@ -79,13 +79,15 @@ class Listing:
         if counts:
             listed = ", ".join(f"{count:,} {suffix}" for suffix, count in list(counts.items())[:10])
             log.warning("Passing over files that are not images: %s.", listed)
-        notes = {"other_files": counts, "unreadable_folders": self.unreadable}
+        notes = {"other_files": counts, "unreadable_folders": list(self.unreadable)}
         return {key: note for key, note in notes.items() if note}
 
 
 def walk_images(folder: str | Path) -> Listing:
     listing = Listing()
     listing.add_folder(os.fspath(folder), ())
+    if "" in listing.unreadable:
+        raise UserError(f"The folder {folder} cannot be read: {listing.unreadable['']}.")
     return listing
 
 
@@ -101,6 +103,12 @@ def is_image(path: str) -> bool:
             return bool(_IMAGE_START.match(file.read(16)))
     except OSError:
         return False
+
+
+def common_start(ways: Iterable[Folders]) -> Folders:
+    """The folders that all these ways begin with."""
+    levels = map(set, zip(*ways, strict=False))
+    return tuple(names.pop() for names in itertools.takewhile(lambda at: len(at) == 1, levels))
 
 
 def composed(name: str) -> str:
