@@ -12,6 +12,7 @@ from etils import epath
 from tqdm import tqdm
 
 from bier_jax import files
+from bier_jax.data.array_records import require_array_record
 from bier_jax.data.batches import chunks, map_ahead, thread_count
 from bier_jax.data.layouts.tfds import FORMAT_VERSION, INDEX_FILE, INFO_FILE, NOTES_FILE
 from bier_jax.data.records import Dataset, Records
@@ -29,13 +30,14 @@ def prepare(dataset: Dataset, out: files.PathLike) -> None:
 
     Images are copied as they are, so results are the same as from the original files.
     """
+    require_array_record()
     out = os.path.expanduser(out)
     name = "bier_" + re.sub(r"[^a-z0-9]", "_", dataset.notes["dataset"].removeprefix("bier_"))
     try:
         target = epath.Path(out)
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise UserError(f"{out} exists and is not an empty folder. Choose a new one.")
-        if "://" in out:
+        if files.is_remote(out):
             _write_remote(dataset, name, target)
         else:
             _write_local(dataset, name, Path(out).resolve())

@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -157,6 +158,13 @@ def test_prepare_never_overwrites_and_leaves_nothing_when_stopped(dataset, photo
     with pytest.raises(KeyboardInterrupt):
         prepare(dataset, photos.parent / "out")
     assert list(photos.parent.iterdir()) == [photos]
+
+
+def test_preparing_without_array_record_says_so(dataset, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "array_record", None)
+    with pytest.raises(UserError, match="no build for Windows"):
+        prepare(dataset, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_damaged_shard_and_a_later_format_are_refused(dataset, tmp_path):
