@@ -138,6 +138,7 @@ def test_a_word_for_a_missing_value_is_no_label(manifest, tmp_path, word):
     [
         ("class_name,class_id", "mug,1", "pan,2", ["class_name"]),
         ("class,label", "shoes,1", "shoes,2", ["class"]),
+        ("label,left", "1,yes", "2,no", ["left"]),
         ("identity,set,date", "1,spring,x", "2,autumn,y", ["set", "date"]),
     ],
 )

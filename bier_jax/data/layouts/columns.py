@@ -93,7 +93,7 @@ def choose_columns(path: Path, header: list[str], rows: list[Row]) -> dict[str, 
         # Of two sizes, the larger is the image's.
         found[column].sort(key=lambda at: sum(map(_whole_part, cells(at))))
     form = next((form for form in BOX_FORMS if found.keys() >= set(form)), ())
-    if form != _CORNERS and found.keys() & set(_CORNERS) - set(form):
+    if len(found.keys() & set(_CORNERS) - set(form)) > 1:  # A lone `left` or `top` is no box.
         raise UserError(f"{path} has part of a box. Give x1, y1, x2, y2, or x, y, width, height.")
     spare = set().union(*BOX_FORMS) - set(form)
     return {column: places[0] for column, places in found.items() if column not in spare}
