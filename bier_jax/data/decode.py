@@ -87,12 +87,7 @@ def is_one_image(value: Any) -> bool:
 
 
 def decode(
-    image: ImageLike,
-    geometry: Geometry,
-    box: Box | None = None,
-    *,
-    draft: bool = True,
-    name: str = "",
+    image: ImageLike, geometry: Geometry, box: Box | None = None, *, name: str = ""
 ) -> np.ndarray:
     """Decodes `image`, or the `box` in it, to uint8 of `geometry.shape`.
 
@@ -101,7 +96,6 @@ def decode(
         height x width (x 1 to 4 channels) in uint8, uint16, bool, or floats from 0 to 1.
       geometry: the size and fit of the result.
       box: left, top, right and bottom in the upright image; cut where it passes the edge.
-      draft: whether a large JPEG file may be decoded at reduced size.
       name: what errors call an image that is not a path.
     """
     if not (_is_encoded(image) or isinstance(image, Image.Image | np.ndarray)):
@@ -117,7 +111,7 @@ def decode(
         if isinstance(image, Image.Image):
             image.load()
             return _fit(*_region(image, box, image.size, scale=1), geometry)
-        return _decode_or_repair(_read(image), geometry, box, draft)
+        return _decode_or_repair(_read(image), geometry, box)
     except NeedsHeic:
         raise UserError(
             f"{name} is a HEIC image. Install the extra: pip install 'bier_jax[heic]'"
@@ -160,11 +154,11 @@ def _read(source: Any) -> bytes:
     return data
 
 
-def _decode_or_repair(data: bytes, geometry: Geometry, box: Box | None, draft: bool) -> np.ndarray:
+def _decode_or_repair(data: bytes, geometry: Geometry, box: Box | None) -> np.ndarray:
     faults = []
     for version in itertools.chain([data], repairs(data)):
         try:
-            return _decode_file(version, geometry, box, draft)
+            return _decode_file(version, geometry, box)
         except (_BoxOutside, MemoryError):
             raise
         except Exception as error:
@@ -172,10 +166,10 @@ def _decode_or_repair(data: bytes, geometry: Geometry, box: Box | None, draft: b
     raise faults[0]
 
 
-def _decode_file(data: bytes, geometry: Geometry, box: Box | None, draft: bool) -> np.ndarray:
+def _decode_file(data: bytes, geometry: Geometry, box: Box | None) -> np.ndarray:
     image = open_encoded(data)
     size, shrink = image.size, 1
-    if draft and image.format in ("JPEG", "MPO"):
+    if image.format in ("JPEG", "MPO"):
         left, top, right, bottom = _within(box, size, _orientation(image))
         rows, columns, _ = geometry.shape
         limiting = max if geometry.fit == "pad" else min

@@ -13,7 +13,7 @@ from pathlib import Path, PureWindowsPath
 import filelock
 
 from bier_jax import files
-from bier_jax.errors import UserError
+from bier_jax.errors import UserError, may_pass
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,6 @@ _TIMEOUT_SECONDS = 60
 _BLOCK_BYTES = 1 << 20
 # Some hosts refuse a library's agent, and checksums are of the bytes as they are stored.
 _HEADERS = {"User-Agent": "bier_jax", "Accept-Encoding": "identity"}
-_BUSY_STATUSES = (408, 429)
 _MEND = "Try again, or get the data another way and set data.root to it."
 
 
@@ -106,9 +105,9 @@ def _unpack(archive: Path, url: str) -> None:
     import pooch
 
     try:
-        if not url.endswith(".zip"):
-            _check_members(archive)
         unpack = pooch.Unzip if url.endswith(".zip") else pooch.Untar
+        if unpack is pooch.Untar:
+            _check_members(archive)
         unpack(extract_dir=".")(str(archive), "download", None)
     except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
         raise UserError(f"Unpacking {url} failed: {_first_line(error)}. {_MEND}") from error
@@ -125,21 +124,8 @@ def _check_members(archive: Path) -> None:
 
 def _failure(source: str, error: Exception) -> Exception:
     """A `ConnectionError` if the same request may succeed later, which launchers then retry."""
-    kind = ConnectionError if _may_pass(error) else UserError
+    kind = ConnectionError if may_pass(error) else UserError
     return kind(f"Downloading {source} failed: {_first_line(error)}. {_MEND}")
-
-
-def _may_pass(error: BaseException) -> bool:
-    if (response := getattr(error, "response", None)) is not None:
-        return response.status_code >= 500 or response.status_code in _BUSY_STATUSES
-    if isinstance(error, ConnectionError | TimeoutError):
-        return True
-    if error.__cause__ and hasattr(
-        error.__cause__, "response"
-    ):  # The hub wraps its server's reply.
-        return _may_pass(error.__cause__)
-    # What is left is the network's, but for a wrong checksum or address, or a fault of the disk.
-    return not (isinstance(error, ValueError) or getattr(error, "errno", None))
 
 
 def _first_line(error: Exception) -> str:

@@ -7,7 +7,6 @@ import re
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from bier_jax.data.duplicates import content_groups, report_identical
 from bier_jax.data.records import Dataset, Records, Role
@@ -15,15 +14,12 @@ from bier_jax.data.survey import Survey
 from bier_jax.data.tasks import Task, final_tasks, first_in_group, task_for
 from bier_jax.errors import UserError
 
-__all__ = ["Splits", "Task", "likely_training_rows", "make_splits"]
-
 log = logging.getLogger(__name__)
 
 # With fewer classes, too few are left on either side for a score on unseen ones to mean much.
 MIN_CLASSES_TO_SPLIT_BY_CLASS = 20
 TEST_SHARE = 0.25
 _BROKEN_IN_LOG = 20
-_PARTS = {"train": Role.TRAIN, "validation": Role.VALIDATION, "test": Role.TEST}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,10 +55,11 @@ def make_splits(
     for key, note in notes.items():
         log.log(logging.INFO if key == "test_source" else logging.WARNING, note)
     train = _having(roles, Role.TRAIN)
-    if len(np.unique(labels[train])) < 2 or len(np.unique(labels[train])) == len(train):
+    classes = len(np.unique(labels[train]))
+    if not 2 <= classes < len(train):
         raise UserError(
-            f"The training part has {len(train)} images in {len(np.unique(labels[train]))} "
-            "classes. Training needs at least 2 classes, and a class with 2 images."
+            f"The training part has {len(train)} images in {classes} classes. "
+            "Training needs at least 2 classes, and a class with 2 images."
         )
     validation = None
     if _having(roles, Role.VALIDATION).size:
@@ -114,8 +111,7 @@ def _assign_roles(
         roles[_having(roles, Role.VALIDATION)] = Role.TRAIN
     elif not _having(roles, Role.VALIDATION).size:
         if by_class:
-            hold_out = _hold_out_adjacent_classes if adjacent else _hold_out_classes
-            held = hold_out(train, records, validation_share, seed)
+            held = _hold_out_classes(train, records, validation_share, seed=seed, adjacent=adjacent)
         else:
             held = _hold_out_images(train, records, copies, validation_share, seed)
         roles[held] = Role.VALIDATION
@@ -184,29 +180,22 @@ def _held_out_count(total: int, share: float) -> int:
 
 
 def _hold_out_classes(
-    pool: np.ndarray, records: Records, share: float, seed: int | None
+    pool: np.ndarray, records: Records, share: float, *, seed: int | None, adjacent: bool = False
 ) -> np.ndarray:
-    """The images of a share of the classes. Classes of one image cannot be scored, and stay."""
-    # Ordering by a hash keeps most classes on their side when others are added.
-    names = sorted(
-        _scorable_classes(records.take(pool)),
-        key=lambda name: hashlib.sha256(ascii((seed, name)).encode()).digest(),
-    )
-    held = set(names[: _held_out_count(len(names), share)])
-    return pool[[label in held for label in records.labels[pool].tolist()]]
+    """The images of a share of the classes. Classes of one image cannot be scored, and stay.
 
-
-def _hold_out_adjacent_classes(
-    pool: np.ndarray, records: Records, share: float, seed: int
-) -> np.ndarray:
-    """The images of the last share of the classes, or of the share `seed` places before it.
-
-    Related classes, such as one make's cars, tend to be neighbours. Holding them out together
-    shows overfitting that validating on a training class's close relatives would hide.
+    With `adjacent`, it is the last share by name, or the share `seed` places before it. Related
+    classes, such as one make's cars, tend to be neighbours. Holding them out together shows
+    overfitting that validating on a training class's close relatives would hide.
     """
-    names = sorted(_scorable_classes(records.take(pool)), key=_numbers_by_value, reverse=True)
-    count = _held_out_count(len(names), share)
-    held = {names[place % len(names)] for place in range(seed * count, (seed + 1) * count)}
+    names = _scorable_classes(records.take(pool))
+    count, start = _held_out_count(len(names), share), 0
+    if adjacent:
+        names.sort(key=_numbers_by_value, reverse=True)
+        start = (seed or 0) * count
+    else:  # Ordering by a hash keeps most classes on their side when others are added.
+        names.sort(key=lambda name: hashlib.sha256(ascii((seed, name)).encode()).digest())
+    held = {names[place % len(names)] for place in range(start, start + count)}
     return pool[[label in held for label in records.labels[pool].tolist()]]
 
 
@@ -233,6 +222,8 @@ def _units(records: Records, copies: np.ndarray) -> np.ndarray:
     """Numbers the sets of images that stay on one side: identical files, and a class's group."""
     if records.groups is None:
         return copies
+    from scipy import sparse  # Slow to import.
+
     count = len(records)
     linked = np.concatenate([copies, first_in_group(records.labels, records.groups)])
     edges = np.tile(np.arange(count), 2), linked
@@ -255,8 +246,8 @@ def _groups_across_parts(records: Records, roles: np.ndarray) -> dict[str, str]:
 def _counts(labels: np.ndarray, roles: np.ndarray, by_class: bool) -> dict[str, int]:
     counts: dict[str, int] = {}
     summary = []
-    for name, role in _PARTS.items():
-        members = labels[_having(roles, role)]
+    for name in ("train", "validation", "test"):
+        members = labels[_having(roles, Role[name.upper()])]
         images, classes = len(members), len(np.unique(members))
         counts |= {f"{name}_images": images, f"{name}_classes": classes}
         summary.append(f"{name} {images:,} images of {classes:,} classes")

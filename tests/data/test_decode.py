@@ -163,7 +163,7 @@ def test_reduced_decoding_stays_close_to_full_decoding(orientation, box):
     # Sides that 4 does not divide, where a careless draft shifts the picture.
     scene = Image.fromarray(noise(24, 32)).resize((513, 385), Image.Resampling.BICUBIC)
     data = encoded(scene, "JPEG", quality=95, subsampling=0, exif=exif_with(orientation))
-    fast, full = (decode(data, Geometry(40), box, draft=draft) for draft in (True, False))
+    fast, full = (decode(at, Geometry(40), box) for at in (data, Image.open(io.BytesIO(data))))
     assert 0 < np.abs(fast.astype(int) - full).mean() < 1
 
 

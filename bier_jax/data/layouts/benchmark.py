@@ -16,7 +16,6 @@ log = logging.getLogger(__name__)
 _BOXES_CHECKED = 64
 # Some boxes of the original data sets pass the edge by a few pixels.
 _BOX_TOLERANCE = 1.05
-_PARTS = {role.name.lower(): role for role in Role if role.name}
 
 
 def split_by_class_id(class_ids: ArrayLike, last_training_id: int) -> np.ndarray:
@@ -39,7 +38,7 @@ class Benchmark:
         notes: dict[str, Any] = {"dataset": self.name, "benchmark": True, "protocol": "whole"}
         differences = {}
         for part, (images, classes) in self.official.items():
-            labels = records.labels[records.has(_PARTS[part])]
+            labels = records.labels[records.has(Role[part.upper()])]
             found = {"images": len(labels), "classes": len(np.unique(labels))}
             if found != (expected := {"images": images, "classes": classes}):
                 differences[part] = {"found": found, "official": expected}

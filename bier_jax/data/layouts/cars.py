@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,7 +34,7 @@ class _Car(NamedTuple):
 
 
 def read(root: Path) -> Dataset:
-    cars = _reader_for(root)(root)
+    cars = _read_any_layout(root)
     class_ids = [car.class_id for car in cars]
     boxes = [car.box for car in cars if car.box]
     records = make_records(
@@ -47,26 +46,22 @@ def read(root: Path) -> Dataset:
     return BENCHMARK.describe(records)
 
 
-def _reader_for(root: Path) -> Callable[[Path], list[_Car]]:
-    if find_file(root, "car_ims") and find_file(root, "cars_annos.mat"):
-        return _read_single_folder
+def _read_any_layout(root: Path) -> list[_Car]:
+    annotations = find_file(root, "cars_annos.mat")
+    if annotations and (images := find_file(root, "car_ims")):
+        return _read_mat(annotations, images)
     if find_file(root, "anno_train.csv"):
-        return _read_class_folders
+        return _read_class_folders(root)
     if find_file(root, "cars_train_annos.mat"):
-        return _read_devkit
+        return _read_devkit(root)
     if _parquet_files(root, "train"):
-        return _read_parquet
-    if annotations := find_file(root, "cars_annos.mat"):
+        return _read_parquet(root)
+    if annotations:
         raise UserError(
             f"{annotations} names images in car_ims/, which this copy lacks; its names match "
             f"none in cars_train/ or cars_test/, so those have no labels. {OBTAIN}"
         )
     raise UserError(f"There are no Cars-196 annotations in or below {root}. {OBTAIN}")
-
-
-def _read_single_folder(root: Path) -> list[_Car]:
-    images = require_file(root, "car_ims", mend=OBTAIN)
-    return _read_mat(require_file(root, "cars_annos.mat", mend=OBTAIN), images)
 
 
 def _read_devkit(root: Path) -> list[_Car]:

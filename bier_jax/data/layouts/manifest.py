@@ -62,18 +62,21 @@ def read_manifest(path: Path, *, need_labels: bool) -> tuple[Records, dict[str, 
     if len(rows) > len(seen):
         log.warning("%s repeats %d rows; each counts once.", path, len(rows) - len(seen))
     lines, entries = zip(*seen.values(), strict=True)
-    if need_labels:
-        _check_roles(path, lines, entries, has_split="split" in columns)
+    roles = [entry.role for entry in entries]
+    # An empty split is plain beside `test` rows alone, but unclear beside `train` rows too.
+    if need_labels and "split" in columns and Role.TRAIN in roles and Role.NONE in roles:
+        line = lines[roles.index(Role.NONE)]
+        raise UserError(f"{path}, line {line}: the split is empty. Use train, validation or test.")
     _check_spelling(path, "label", lines, names=[entry.label for entry in entries])
     _check_spelling(path, "group", lines, names=[entry.group for entry in entries])
     mend = "Paths are absolute, or start from the manifest's folder."
     has_boxes = any(entry.box for entry in entries)
-    has_scored = any(entry.role & ~Role.TRAIN for entry in entries)
+    has_scored = any(role & ~Role.TRAIN for role in set(roles))
     records = make_records(
         locate_images(path.parent, [entry.name for entry in entries], listed_in=path, mend=mend),
         [entry.label for entry in entries],
         boxes=[entry.box or (math.nan,) * 4 for entry in entries] if has_boxes else None,
-        roles=[entry.role or Role.TRAIN for entry in entries] if has_scored else None,
+        roles=[role or Role.TRAIN for role in roles] if has_scored else None,
         groups=[entry.group for entry in entries],
     )
     unused = [name for at, name in enumerate(header) if name and at not in columns.values()]
@@ -143,18 +146,6 @@ def _role(row: dict[str, str]) -> Role:
         elif word not in _FALSE:
             raise ValueError(f"{column} is '{row[column]}'; use True or False")
     return settled(role)
-
-
-def _check_roles(
-    path: Path, lines: tuple[int, ...], entries: tuple[_Entry, ...], has_split: bool
-) -> None:
-    """An empty split is plain beside `test` rows alone, but unclear beside `train` rows too."""
-    if has_split and any(entry.role == Role.TRAIN for entry in entries):
-        for line, entry in zip(lines, entries, strict=True):
-            if not entry.role:
-                raise UserError(
-                    f"{path}, line {line}: the split is empty. Use train, validation or test."
-                )
 
 
 def _check_spelling(path: Path, column: str, lines: Sequence[int], *, names: list[str]) -> None:
