@@ -49,9 +49,9 @@ def check_labels(labels: Array, images: int, classes: int | None) -> Array:
     return valid.all()
 
 
-def count(mask: Array, axis: int | None = None) -> Array:
+def count(mask: Array) -> Array:
     """How many entries are set, but at least 1, so that the mean of nothing is 0."""
-    return jnp.maximum(jnp.sum(mask, axis, dtype=jnp.float32), 1.0)
+    return jnp.maximum(jnp.sum(mask, dtype=jnp.float32), 1.0)
 
 
 def masked_mean(values: Array, mask: Array) -> Array:

@@ -76,6 +76,10 @@ def load_embeddings(path: PathLike) -> Embeddings:
     """Reads our file or another library's. The vectors keep the type that they were stored in."""
     arrays = _read_arrays(epath.Path(path))
     vectors = as_vectors(arrays.pop("embeddings"), f"embeddings in {path}")
+    if not np.ndim(
+        arrays.get("split", "")
+    ):  # Other programs note there what the whole file is for.
+        arrays.pop("split", None)
     return Embeddings(vectors, **_checked(arrays, vectors, path))
 
 

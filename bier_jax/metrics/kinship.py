@@ -24,9 +24,11 @@ def kinship(sides: Sequence[Embeddings], classes: np.ndarray) -> np.ndarray:
     """For each row, the first of its class that it is tied to by images and groups."""
     ties = []
     paths = [_names(side, "paths") for side in sides]
-    if not any(is_missing(names).all() for names in paths):
+    has_paths = not any(is_missing(names).all() for names in paths)
+    if has_paths and (len(sides) == 2 or _may_repeat(paths[0], classes)):
         ties.append(_images_by_path(sides, paths))
-    elif len(sides) == 2:
+    # Vectors that came without paths are named by their rows, which differ from file to file.
+    if len(sides) == 2 and (not has_paths or any(map(_are_numbers, paths))):
         ties.append(_images_by_vector(sides, classes))
     if any(side.groups is not None for side in sides):
         groups = joined([_names(side, "groups") for side in sides])
@@ -47,6 +49,16 @@ def kinship(sides: Sequence[Embeddings], classes: np.ndarray) -> np.ndarray:
 def _names(side: Embeddings, field: str) -> np.ndarray:
     values, count = getattr(side, field), len(side.vectors)
     return np.full(count, "") if values is None else as_names(values, count, field)
+
+
+def _are_numbers(paths: np.ndarray) -> bool:
+    return all(str(path).isdecimal() for path in paths)
+
+
+def _may_repeat(paths: np.ndarray, classes: np.ndarray) -> bool:
+    """Whether a class holds a file name twice. Seeing that is far quicker than spelling paths."""
+    files = [hash(path.rpartition(os.sep)[2]) for path in paths.astype(str, copy=False).tolist()]
+    return not np.diff(np.sort(np.array(files) + classes)).all()
 
 
 def _first_rows(keys: Iterable[Hashable], known: np.ndarray) -> np.ndarray:

@@ -31,7 +31,10 @@ def as_names(values: ArrayLike, count: int, name: str) -> np.ndarray:
 def as_labels(values: ArrayLike | None, count: int, name: str) -> np.ndarray:
     """`as_names`, with none of them missing."""
     if values is None:
-        raise UserError(f"The {name} are missing. Scoring needs the class of every vector.")
+        raise UserError(
+            f"The {name} are missing, and vectors with no labels cannot be scored. Give a "
+            "`labels` array, class folders or a manifest."
+        )
     labels = as_names(values, count, name)
     if (missing := is_missing(labels)).any():
         raise UserError(

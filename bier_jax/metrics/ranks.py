@@ -41,9 +41,7 @@ def rank_matches(
 
 
 def _use_device(pairs: int) -> bool:
-    if pairs < _MIN_PAIRS_FOR_DEVICE:
-        return False
-    if not host.has_accelerator_plugin():
+    if pairs < _MIN_PAIRS_FOR_DEVICE or not host.has_accelerator_plugin():
         return False
     import jax
 

@@ -23,7 +23,6 @@ class QueryScores(NamedTuple):
     average_precision_at_r: np.ndarray
     r_precision: np.ndarray
     average_precision: np.ndarray
-    rows: np.ndarray  # Where the queries stood in the caller's arrays.
 
 
 def retrieval_metrics(
@@ -118,7 +117,7 @@ def task_metrics(
 
 def score_queries(task: Task, queries: np.ndarray) -> QueryScores:
     """The scores of `queries`: ascending rows of `task.queries` that have a match."""
-    scores = QueryScores._make([*np.zeros((4, len(task.queries))), task.query_rows])
+    scores = QueryScores._make(np.zeros((4, len(task.queries))))
 
     def record(block: np.ndarray, ranks: np.ndarray) -> None:
         matches = task.matches[block]

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from bier_jax.errors import UserError
-from bier_jax.metrics import task as ranking
 from bier_jax.metrics.diagnostics import correlations, learner_metrics
 from bier_jax.metrics.embeddings import Embeddings
-from bier_jax.metrics.retrieval import QueryScores, score_queries, task_metrics
+from bier_jax.metrics.retrieval import task_metrics
+from bier_jax.metrics.task import make_task
 
 Metrics = dict[str, Any]
 
@@ -38,7 +38,9 @@ def score(
     queries: Embeddings, gallery: Embeddings | None, *, per_learner: bool = False, **options: Any
 ) -> Metrics:
     """Retrieval metrics; `options` are those of `retrieval_metrics`."""
-    task = _ranking_task(queries, gallery)
+    if gallery is not None:
+        check_same_model(queries.model_id, gallery.model_id)
+    task = make_task(queries, gallery)
     metrics: Metrics = task_metrics(task, **options)
     if per_learner and queries.group_sizes:
         # Without `ks` holding 1, the ensemble's Recall@1 is not known yet.
@@ -47,26 +49,6 @@ def score(
         metrics |= correlations(queries.vectors, queries.group_sizes)
         metrics["group_sizes"] = list(queries.group_sizes)
     return metrics
-
-
-def query_scores(queries: Embeddings, gallery: Embeddings | None) -> QueryScores:
-    """The scores of each query that has a match, in the order of its row."""
-    task = _ranking_task(queries, gallery)
-    scores = score_queries(task, np.flatnonzero(task.matches))
-    order = np.argsort(scores.rows)
-    return QueryScores._make(values[order] for values in scores)
-
-
-def _ranking_task(queries: Embeddings, gallery: Embeddings | None) -> ranking.Task:
-    for name, side in (("embeddings", queries), ("gallery", gallery)):
-        if side is not None and side.labels is None:
-            raise UserError(
-                f"The {name} have no labels. Scoring needs a `labels` array, class folders or a "
-                "manifest."
-            )
-    if gallery is not None:
-        check_same_model(queries.model_id, gallery.model_id)
-    return ranking.make_task(queries, gallery)
 
 
 def score_tests(

@@ -1,7 +1,5 @@
 """The look that all plots share."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import matplotlib.style
@@ -37,8 +35,6 @@ _SETTINGS: dict[Any, Any] = {
 }
 
 
-@contextlib.contextmanager
-def plot_style() -> Iterator[None]:
-    """Our settings, whatever the user's own are, and theirs again afterwards."""
-    with matplotlib.style.context(["default", _SETTINGS]):
-        yield
+def plot_style() -> Any:
+    """A decorator: our settings, whatever the user's own are, and theirs again afterwards."""
+    return matplotlib.style.context(["default", _SETTINGS])

@@ -33,10 +33,11 @@ def test_unknown_fields_stay_unknown(tmp_path):
 def test_another_librarys_file(tmp_path, dtype):
     path = tmp_path / "other.npz"
     labels = ["Škoda".encode(), b"Ford"]
-    np.savez_compressed(path, embeddings=VECTORS.astype(dtype), labels=labels, unread={"a": 1})
+    notes = {"unread": {"a": 1}, "split": "train"}
+    np.savez_compressed(path, embeddings=VECTORS.astype(dtype), labels=labels, **notes)
     loaded = load_embeddings(path)
     np.testing.assert_array_equal(loaded.vectors, VECTORS)
-    assert loaded.labels.tolist() == ["Škoda", "Ford"]
+    assert (loaded.labels.tolist(), loaded.split) == (["Škoda", "Ford"], None)
 
 
 @pytest.mark.parametrize(

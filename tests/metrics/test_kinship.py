@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from bier_jax.errors import UserError
 from bier_jax.metrics.embeddings import Embeddings
-from bier_jax.metrics.retrieval import retrieval_metrics
-from bier_jax.metrics.scoring import query_scores, score
+from bier_jax.metrics.retrieval import retrieval_metrics, score_queries
+from bier_jax.metrics.scoring import score
+from bier_jax.metrics.task import make_task
 from tests.metrics.test_metrics import clustered, full_sort, take_path
 
 VECTORS, LABELS = clustered([5] * 12, noise=2.0)
@@ -61,7 +62,7 @@ def test_metrics_equal_a_full_sort_without_the_kin(path, examples, monkeypatch):
     check()
 
 
-def test_groups_reach_each_learner_each_host_and_each_query():
+def test_groups_reach_each_learner_and_each_host():
     groups = np.arange(60) % 2
     found = Embeddings(VECTORS, LABELS, group_sizes=(6, 10), groups=groups)
     expected = [
@@ -72,7 +73,6 @@ def test_groups_reach_each_learner_each_host_and_each_query():
     assert metrics["learner_recall@1"] == pytest.approx([m["recall@1"] for m in expected[:2]])
     shares = [score(found, None, share=(host, 2), gather=np.atleast_2d)["map"] for host in (0, 1)]
     assert sum(shares) == pytest.approx(expected[2]["map"])
-    assert query_scores(found, None).average_precision.mean() == pytest.approx(expected[2]["map"])
 
 
 def test_worked_example_with_groups():
@@ -80,8 +80,10 @@ def test_worked_example_with_groups():
     vectors = np.stack([np.cos(angles), np.sin(angles)], axis=1)
     labels, groups = ["a", "a", "b", "a", "b"], ["x", "x", "x", None, "x"]
     # Row 0 skips row 1 and meets "b" first, though that is in its clip. Class "b" has one clip.
-    scores = query_scores(Embeddings(vectors, labels, groups=groups), None)
-    assert (scores.rows.tolist(), scores.first_rank.tolist()) == ([0, 1, 3], [2, 2, 3])
+    task = make_task(Embeddings(vectors, labels, groups=groups))
+    asked = np.flatnonzero(task.matches)
+    ranks = zip(task.query_rows[asked], score_queries(task, asked).first_rank, strict=True)
+    assert dict(ranks) == {0: 2, 1: 2, 3: 3}
     assert retrieval_metrics(vectors, labels, groups=groups)["queries_without_match"] == 2
     with pytest.raises(UserError, match=r"No query has a match.*group"):
         retrieval_metrics(vectors, labels, groups=labels)
@@ -115,6 +117,19 @@ def test_an_image_is_known_by_its_path_however_spelt(tmp_path, start, folder, ga
     again = VECTORS[SOME] + np.random.default_rng(0).normal(0, 0.2, (20, 16))
     queries = Embeddings(again, LABELS[SOME], paths, paths_folder=folder)
     gallery = Embeddings(VECTORS, LABELS, NAMES, paths_folder=gallery_folder)
+    assert score(queries, gallery) == oracle(queries, gallery, same(SOME, np.arange(60)))
+
+
+def test_one_file_may_list_an_image_in_two_spellings():
+    rows = np.r_[0:60, SOME]
+    paths = np.r_[NAMES, np.strings.add("./other/../", NAMES[SOME])]
+    twice = Embeddings(VECTORS[rows], LABELS[rows], paths)
+    assert score(twice, None) == oracle(twice, twice, same(rows, rows))
+
+
+def test_vectors_that_are_named_by_their_rows_do_not_find_themselves():
+    gallery = Embeddings(VECTORS, LABELS, np.arange(60).astype(str))
+    queries = Embeddings(VECTORS[SOME], LABELS[SOME], np.arange(20).astype(str))
     assert score(queries, gallery) == oracle(queries, gallery, same(SOME, np.arange(60)))
 
 
