@@ -54,6 +54,12 @@ def _passing_cache() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="bier_jax-", ignore_cleanup_errors=True)
 
 
+def drop_passing_cache() -> None:
+    """For a process that ends without Python's own clean-up."""
+    if _passing_cache.cache_info().currsize:
+        _passing_cache().cleanup()
+
+
 def read_cached(path: Path, read: Callable[[Path], T]) -> T | None:
     """`read(path)`, or None if the file is absent or damaged and so has to be made again."""
     try:

@@ -1,9 +1,7 @@
 """`bier COMMAND ...`, or `python -m bier_jax.main COMMAND ...`. The default command is `train`."""
 
 import argparse
-import contextlib
 import logging
-import os
 import signal
 import sys
 import traceback
@@ -23,8 +21,8 @@ from bier_jax.commands import (
     search,
     train,
 )
-from bier_jax.commands.parser import OncePerKey, Parser
-from bier_jax.errors import Status, UserError, causes, may_pass
+from bier_jax.commands.parser import Parser
+from bier_jax.errors import Status, UserError, assignments, causes, may_pass
 from bier_jax.training.stopping import STOP_SIGNALS
 
 COMMANDS = (train, evaluate, embed, search, export, report, compare, prepare, cache)
@@ -44,38 +42,21 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         command = choices.add_parser(name, help=summary, description=summary)
         command.set_defaults(run=module.run, parser=command)
         module.add_arguments(command)
-        command.add_argument(
-            _CHANGE,
-            dest="changes",
-            action=OncePerKey,
-            const=_CHANGE,
-            default=[],
-            help=argparse.SUPPRESS,
-        )
     if argv and argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version"):
         argv = ["train", *argv]
-    args = parser.parse_args([_as_option(word) for word in argv])
-    if args.changes and "config" not in args:
-        args.parser.error(f"unrecognized arguments: {_CHANGE}{args.changes[0]}")
-    args.changes = dict(change.partition("=")[::2] for change in args.changes)
+    changes = [word for word in argv if word.startswith(_CHANGE) and "=" in word]
+    args = parser.parse_args([word for word in argv if word not in changes])
+    if changes and "config" not in args:
+        args.parser.error(f"unrecognized arguments: {changes[0]}")
+    args.changes = assignments((word.removeprefix(_CHANGE) for word in changes), _CHANGE)
     return args
-
-
-def _as_option(word: str) -> str:
-    """Makes every `--config.KEY=VALUE` the one option `--config.` with the value `KEY=VALUE`."""
-    is_change = word.startswith(_CHANGE) and "=" in word
-    return f"{_CHANGE}={word.removeprefix(_CHANGE)}" if is_change else word
 
 
 def execute(argv: Sequence[str]) -> int:
     """Runs one command and returns its exit status."""
     try:
         args = parse(argv)
-        with contextlib.redirect_stdout(output.StandardOutput()):
-            args.run(args)
-            sys.stdout.flush()
-    except output.ReaderLeft:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        args.run(args)
     except KeyboardInterrupt as stop:
         output.tell(f"{str(stop) or 'Stopped.'} Give the same command to go on.")
         return Status.STOPPED
@@ -86,17 +67,17 @@ def execute(argv: Sequence[str]) -> int:
 
 def _explain(error: Exception) -> Status:
     notes = getattr(error, "__notes__", ())
-    message = "\n".join([f"error: {str(error) or type(error).__name__}", *notes])
+    lines = [f"error: {str(error) or type(error).__name__}", *notes]
     if may_pass(error):
-        output.tell(f"{message}\nThis may pass: give the same command again.")
+        output.tell(*lines, "This may pass: give the same command again.")
         return Status.UNAVAILABLE
     if isinstance(error, UserError | OSError):
-        output.tell(message)
+        output.tell(*lines)
         return Status.MISTAKE
     if any("RESOURCE_EXHAUSTED" in str(cause) for cause in causes(error)):
         output.tell(f"error: {_OUT_OF_MEMORY}")
         return Status.MISTAKE
-    output.tell("".join(traceback.format_exception(error)))
+    output.tell(*"".join(traceback.format_exception(error)).rstrip().split("\n"))
     return Status.CRASH
 
 

@@ -60,11 +60,10 @@ def prepare_process() -> None:
     """
     host.keep_scratch_memory()
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        with contextlib.suppress(OSError):  # Without a cache, programs are compiled each time.
-            folder = files.cache_dir("compiled")
-            if os.access(folder, os.W_OK):
-                jax.config.update("jax_compilation_cache_dir", str(folder))
-                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+        folder = files.cache_dir("compiled")
+        if os.access(folder, os.W_OK):  # Without a cache, programs are compiled each time.
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 def on_cpu() -> bool:

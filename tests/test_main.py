@@ -43,16 +43,26 @@ class HttpError(Exception):
         ("search --model=m --gallery=a.npz --gallery b.npz x", "--gallery"),
         ("evaluate --embeddings=a --embeddings=b", "--embeddings"),
         ("--config=c --processes=2 --processes=2", "--processes"),
-        ("--config=c --config.seed=1 --config.seed=2", "--config.seed"),
         ("compare --config=c --seeds=3 --seeds=4", "--seeds"),
-        ("compare --config=c --grid=seed=1 --grid=seed=2", "seed"),
-        ("compare --config=c --grid=seed=1 --tune=seed=2", "seed"),
     ],
 )
 def test_a_repeated_option_is_refused(capsys, words, name):
     with pytest.raises(SystemExit, match="2"):
         parse(words.split())
     assert f"{name} is given twice" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--config.seed=1 --config.seed=2",
+        "--grid=seed=1 --grid=seed=2",
+        "--grid=seed=1 --tune=seed=2",
+    ],
+)
+def test_a_repeated_key_is_refused(bier, words):
+    message = bier("compare", f"--config={tiny.__file__}", *words.split(), status=2)
+    assert "seed is given twice" in message
 
 
 def test_options_for_different_keys_are_all_kept():
@@ -63,7 +73,8 @@ def test_options_for_different_keys_are_all_kept():
 
 def test_tune_and_grid_take_lists():
     lists = ["model.pooling=[cls,avg],[cls]"]
-    variants, tuning = read_variants(tiny.__file__, [], lists, lists)
+    variants, _ = read_variants(tiny.__file__, [], lists, [])
+    _, tuning = read_variants(tiny.__file__, [], [], lists)
     for points in (variants.values(), [{"model.pooling": v} for v in tuning["model.pooling"]]):
         poolings = [with_changes(tiny.get_config(), point).model.pooling for point in points]
         assert poolings == [("cls", "avg"), ("cls",)]
@@ -104,15 +115,25 @@ def test_the_status_says_whether_to_try_again(monkeypatch, capsys, error, status
 def test_a_closed_standard_output_is_quiet(size):
     reader, writer = os.pipe()
     os.close(reader)
-    result = run_as_command(f"print('x' * {size})", stdout=writer)
+    result = run_as_command(f"main.output.say('x' * {size}); main.output.say('y')", stdout=writer)
     os.close(writer)
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_no_escape_code_reaches_standard_error():
+def test_no_escape_code_or_line_break_in_a_name_reaches_standard_error():
     result = run_as_command(
-        r"name = 'größe\x1b[2J.jpg'; logging.getLogger('bier_jax.data').info('%s', name); "
-        "warnings.warn(name); raise UserError(name)"
+        r"name = 'größe\x1b[2J.jpg'; warnings.warn(name); name = 'a\n' + name; "
+        "logging.getLogger('bier_jax.data').info('%s', name); raise UserError(name)"
     )
     assert "\x1b" not in result.stderr
     assert result.stderr.count("größe\\x1b[2J.jpg\n") == 3
+    assert result.stderr.count("a\\ngröße") == 2
+
+
+def test_a_failed_command_leaves_no_temporary_cache(tmp_path):
+    (tmp_path / "file").touch()
+    folders = {"BIER_CACHE": str(tmp_path / "file"), "TMPDIR": str(tmp_path)}
+    body = "from bier_jax import files; raise UserError(files.cache_dir('pixels'))"
+    result = run_as_command(body, env=os.environ | folders)
+    assert (result.returncode, f"error: {tmp_path}/bier_jax-" in result.stderr) == (2, True)
+    assert os.listdir(tmp_path) == ["file"]

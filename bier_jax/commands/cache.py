@@ -14,8 +14,5 @@ def run(args: Namespace) -> None:
 
     if args.clear:
         files.clear_caches()
-    print(
-        output.table(
-            [[str(at), f"{size / 1e6:,.1f} MB"] for at, size in files.cache_sizes().items()]
-        )
-    )
+    rows = [[str(at), f"{size / 1e6:,.1f} MB"] for at, size in files.cache_sizes().items()]
+    output.say(output.table(rows))

@@ -62,8 +62,11 @@ def leave(status: int) -> None:
 
 def _exit(status: int) -> NoReturn:
     """A normal exit would wait for a compilation in progress, or for the other hosts."""
+    from bier_jax import files  # Too slow an import for `bier --help`.
+
     with contextlib.suppress(OSError):
         sys.stdout.flush()
+    files.drop_passing_cache()
     os._exit(status)
 
 

@@ -2,11 +2,9 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 from typing import Any
 
 from bier_jax.commands import options, output
-from bier_jax.commands.parser import OncePerKey
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,8 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         parser.add_argument(
             option,
             metavar="KEY=A,B",
-            action=OncePerKey,
-            const="The --grid or --tune key ",
+            action="append",
             default=[],
             help=f"{meaning}; a list goes in brackets, as in KEY=[A,B],[A]",
         )
@@ -45,24 +42,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from bier_jax import api, mesh
+    from bier_jax import api
     from bier_jax.runs.variants import read_variants
 
     base = options.config_of(args)
-    mesh.prepare_process()
     variants, tuning = read_variants(args.config, args.variant, args.grid, args.tune)
-    workdir = args.workdir or Path("runs", f"compare-{Path(args.config.replace('.py:', '-')).stem}")
     rows = api.compare(
         base,
         variants,
-        workdir,
+        options.workdir_of(args, "compare-"),
         tuning=tuning,
         seeds=args.seeds,
         folds=args.folds,
         score_test=not args.validation_only,
     )
     if args.json:
-        print(json.dumps(rows))
+        output.say(json.dumps(rows))
     else:
         print_rows(rows)
 
@@ -70,7 +65,7 @@ def run(args: Namespace) -> None:
 def print_rows(rows: list[dict[str, Any]]) -> None:
     metrics = ("Recall@1", "MAP@R", "diff. Recall@1", "diff. MAP@R")
     header = ("variant", *metrics, "learners", "corr.", "tuned")
-    print(output.table([header, *map(_cells, rows)]))
+    output.say(output.table([header, *map(_cells, rows)]))
 
 
 def _cells(row: dict[str, Any]) -> list[str]:

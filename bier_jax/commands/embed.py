@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from bier_jax.commands import options
+from bier_jax.commands import options, output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def run(args: Namespace) -> None:
     from bier_jax import api
 
     done = api.embed(options.embedder_of(args), args.paths, args.out)
-    print(
+    output.say(
         f"{args.out}: {done['images']:,} vectors of width {done['width']}; "
         f"{done['broken']} broken image(s) skipped."
     )

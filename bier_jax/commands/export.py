@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from bier_jax.commands import options
+from bier_jax.commands import options, output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,4 +16,4 @@ def run(args: Namespace) -> None:
     embedder.export(args.out, args.format)
     like = embedder.model.extractor.inputs(1)
     sides = ", ".join(map(str, like.shape[1:]))
-    print(f"{args.out}: {like.dtype} (batch, {sides}) to float32 (batch, {embedder.width}).")
+    output.say(f"{args.out}: {like.dtype} (batch, {sides}) to float32 (batch, {embedder.width}).")

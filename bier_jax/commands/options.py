@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,7 +18,15 @@ def add_config(parser: ArgumentParser) -> None:
 def config_of(args: Namespace) -> Any:
     from bier_jax.config_file import load_config
 
-    return load_config(args.config, args.changes)
+    config = load_config(args.config, args.changes)  # Its mistakes need not wait for JAX.
+    from bier_jax import mesh
+
+    mesh.prepare_process()
+    return config
+
+
+def workdir_of(args: Namespace, prefix: str = "") -> str | Path:
+    return args.workdir or Path("runs", prefix + Path(args.config.replace(".py:", "-")).stem)
 
 
 def add_model(parser: ArgumentParser, alternatives: Any = None) -> None:

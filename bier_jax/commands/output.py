@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,45 +14,29 @@ def plain(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def tell(text: str) -> None:
+def say(text: str) -> None:
+    """Prints a result. Every command's standard output goes through here."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def tell(*lines: str) -> None:
     """Writes to standard error. Every log line and message goes through here."""
     with contextlib.suppress(OSError):  # With nobody to tell, the exit status must still be right.
-        sys.stderr.write("".join(f"{plain(line)}\n" for line in text.rstrip("\n").split("\n")))
+        sys.stderr.write("".join(f"{plain(line)}\n" for line in lines))
         sys.stderr.flush()
 
 
 class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            tell(self.format(record))
+            text = self.format(record)
+            # Our own records are one line, so a break in one comes from a file's name.
+            tell(*[text] if record.name.startswith("bier_jax") else text.rstrip().split("\n"))
         except Exception:  # As in every handler, a library's bad log call must not end the work.
             self.handleError(record)
-
-
-class ReaderLeft(BaseException):
-    """The reader of standard output, such as `head`, has all that it wants."""
-
-
-class StandardOutput:
-    """Standard output, with a broken pipe that can be told from any other."""
-
-    def __init__(self) -> None:
-        self._stream = sys.stdout
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        try:
-            return self._stream.write(text)
-        except BrokenPipeError:
-            raise ReaderLeft from None
-
-    def flush(self) -> None:
-        try:
-            self._stream.flush()
-        except BrokenPipeError:
-            raise ReaderLeft from None
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -64,7 +49,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 def print_results(results: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(results))
+        say(json.dumps(results))
         return
     titles = {
         "untrained": "untrained",
@@ -76,18 +61,16 @@ def print_results(results: Mapping[str, Any], as_json: bool) -> None:
     keys = [key for key in results if key.startswith("recall@")]
     keys += [key for key in ("map@r", "r_precision", "map", "nmi") if key in results]
     rows = [[key, *(f"{column[key]:.2%}" for column in columns.values())] for key in keys]
-    print(table([["", *columns], *rows]))
-    print(
+    say(table([["", *columns], *rows]))
+    say(
         f"{results['queries']:,.0f} queries; "
         f"{results['queries_without_match']:,.0f} more had no match to find."
     )
     if results.get("learner_correlation") is not None:
         each = ", ".join(f"{recall:.2%}" for recall in results["learner_recall@1"])
-        print(
-            f"Learners' Recall@1: {each}. Their correlation: {results['learner_correlation']:.3f}."
-        )
+        say(f"Learners' Recall@1: {each}. Their correlation: {results['learner_correlation']:.3f}.")
     if trained := results.get("data", {}).get("trained_on_images"):
         scored = results["data"]["scored_images"]
-        print(f"The model was trained on {trained:,} of the {scored:,} scored images.")
+        say(f"The model was trained on {trained:,} of the {scored:,} scored images.")
     if "protocol" in results.get("data", {}):
-        print(f"Protocol: {results['data']['protocol']}; split {results['data']['split']}.")
+        say(f"Protocol: {results['data']['protocol']}; split {results['data']['split']}.")

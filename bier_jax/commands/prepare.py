@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from bier_jax.commands import options
+from bier_jax.commands import options, output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,8 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from bier_jax import api, mesh
+    from bier_jax import api
 
-    mesh.prepare_process()
     api.prepare(options.config_of(args), args.out)
-    print(f"Train on it with --config.data.root={args.out}")
+    output.say(f"Train on it with --config.data.root={args.out}")

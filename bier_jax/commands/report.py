@@ -2,6 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
+from bier_jax.commands import output
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="the run folder")
@@ -10,4 +12,4 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from bier_jax import api
 
-    print(api.report(args.folder))
+    output.say(api.report(args.folder))

@@ -21,8 +21,8 @@ def run(args: Namespace) -> None:
     results = api.search(options.embedder_of(args), args.gallery, args.images, args.k, args.html)
     for result in results:
         if args.json:
-            print(json.dumps(result))
+            output.say(json.dumps(result))
             continue
-        print(output.plain(result["query"]))
+        output.say(output.plain(result["query"]))
         for rank, match in enumerate(result["matches"], start=1):
-            print(f"{rank:4}  {match['score']:7.4f}  {output.plain(match['path'])}")
+            output.say(f"{rank:4}  {match['score']:7.4f}  {output.plain(match['path'])}")

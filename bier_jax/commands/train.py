@@ -1,7 +1,6 @@
 """Train a model and score it on unseen classes. Started again, a run continues."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from bier_jax.commands import cluster, options, output
 
@@ -24,8 +23,6 @@ def run(args: Namespace) -> None:
     config = options.config_of(args)
     from bier_jax import api, mesh
 
-    mesh.prepare_process()
-    workdir = args.workdir or Path("runs", Path(args.config.replace(".py:", "-")).stem)
-    results = api.train(config, workdir)
+    results = api.train(config, options.workdir_of(args))
     if mesh.host_share()[0] == 0:
         output.print_results(results, args.json)

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 def exclusive(folder: epath.Path) -> contextlib.AbstractContextManager[None]:
     """Holds the folder for this process, or says which other run does."""
-    return _Lease(folder).held() if "://" in str(folder) else _locked(folder)
+    return _Lease(folder).held() if files.is_remote(folder) else _locked(folder)
 
 
 def _this_run() -> dict[str, str]:

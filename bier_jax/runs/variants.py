@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bier_jax.config_file import run_config_file, split_recipe
-from bier_jax.errors import UserError
+from bier_jax.errors import UserError, assignments
 
 Changes = dict[str, Any]
 
@@ -28,11 +28,10 @@ def read_variants(
         name, *changes = shlex.split(text) or [""]
         if not name or "=" in name or name in variants:
             raise UserError(f"Begin --variant={text!r} with a name that no other variant has.")
-        variants[name] = dict(map(_assignment, changes))
-        if len(variants[name]) < len(changes):
-            raise UserError(f"--variant={text!r} sets a key twice. Give each once.")
+        variants[name] = assignments(changes, f"In --variant={text!r}, ")
     if not named and not grid and "get_variants" in in_file:
         variants = in_file["get_variants"]()
+    assignments([*grid, *tune], "The --grid or --tune key ")
     crossed = {
         " ".join([name, *(f"{key}={value}" for key, value in point.items())]).strip()
         or "config": changes | point
@@ -42,15 +41,8 @@ def read_variants(
     return crossed, _choices(tune) or in_file.get("get_tuning", dict)()
 
 
-def _assignment(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise UserError(f"'{text}' should be KEY=VALUE, such as model.learners=1.")
-    return key, value
-
-
 def _choices(texts: Sequence[str]) -> dict[str, list[Any]]:
-    return {key: _values(values) for key, values in map(_assignment, texts)}
+    return {key: _values(values) for key, values in assignments(texts, "").items()}
 
 
 def _values(text: str) -> list[str]:
