@@ -31,7 +31,9 @@ def step_program(changes, devices=None):
     start = Start(np.zeros(features, np.float32), np.ones(features, np.float32), kernel)
 
     def initial_state():
-        return recipe.initial_state(variables(), kernel, config.train.batch_size)
+        return recipe.trainer.initial_state(
+            variables(), kernel, classes=config.train.batch_size, seed=config.seed
+        )
 
     return recipe.trainer, initial_state, recipe.constants(start, 10**6)
 

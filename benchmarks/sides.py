@@ -8,8 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from bier_jax import default_config
-
 ROOT = Path(__file__).parent.parent
 # This process and both sides' workers hold the same accelerator.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -66,12 +64,14 @@ def write_task(config, file):
 
 def peer_settings(config, **changes):
     """The config's recipe in the peer's terms. It gets all of our aids but whitening."""
-    image, defaults = config.image.to_dict(), default_config()
+    from bier_jax import mesh
+    from bier_jax.runs.plan import make_plan
+
+    plan = make_plan(config, mesh.Devices.first())
+    usual = {"resize": 256, "size": 224, "fit": "crop"}
     fixed = (config.model.width, config.optimizer.weight_decay, config.data.crop_to_box)
-    if fixed != (512, 1e-4, False) or (
-        image != defaults.image.to_dict() and not config.model.frozen
-    ):
-        raise SystemExit("The peer has only the default width, weight decay and image settings.")
+    if fixed != (512, 1e-4, False) or (plan.tunes and plan.corpus.extractor.preprocessing != usual):
+        raise SystemExit(f"The peer has only the default width and weight decay, and {usual}.")
     return {
         "seed": config.seed,
         "backbone": config.model.backbone,

@@ -6,24 +6,15 @@ from typing import TYPE_CHECKING, Any
 from bier_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from bier_jax.api import load, train
-    from bier_jax.backbones.backbone import register_backbone
-    from bier_jax.config import default_config
-    from bier_jax.config_file import load_config
-    from bier_jax.core.losses import register_loss
-    from bier_jax.metrics.retrieval import retrieval_metrics
+    from bier_jax.api import load as load
+    from bier_jax.api import train as train
+    from bier_jax.backbones.backbone import register_backbone as register_backbone
+    from bier_jax.config import default_config as default_config
+    from bier_jax.config_file import load_config as load_config
+    from bier_jax.core.losses import register_loss as register_loss
+    from bier_jax.metrics.retrieval import retrieval_metrics as retrieval_metrics
 
 __version__ = "0.4.0"
-__all__ = [
-    "UserError",
-    "default_config",
-    "load",
-    "load_config",
-    "register_backbone",
-    "register_loss",
-    "retrieval_metrics",
-    "train",
-]
 
 # Imported on first use, so that `bier --help` and scoring do not wait for JAX.
 _HOMES = {
@@ -35,6 +26,7 @@ _HOMES = {
     "retrieval_metrics": "metrics.retrieval",
     "train": "api",
 }
+__all__ = ["UserError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

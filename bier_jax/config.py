@@ -84,7 +84,7 @@ SETTINGS = {
     "model.backbone": Setting("timm/resnet50.tv_in1k", needs=(_IMAGES,)),
     "model.weights": Setting("", needs=(_IMAGES,)),
     "model.pooling": Setting((AUTO,), item=str, needs=(_IMAGES,)),
-    "model.frozen": Setting(False),
+    "model.frozen": Setting(False, needs=(_IMAGES,), unset=True),
     "model.tune_from": Setting(0, needs=(_TUNED,)),
     "model.train_statistics": Setting(False, needs=(_TUNED,)),
     "model.remat": Setting(False, needs=(_TUNED,)),
@@ -150,15 +150,12 @@ def as_recipe(config: ConfigDict) -> ConfigDict:
 def with_changes(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     """A locked copy with the dotted keys of `changes` set, and every value checked."""
     now = settings_of(config)
-    recipe, given, made = vars(config).get("_origin") or _Origin(DEFAULTS, {}, {})
-    assigned = {key: value for key, value in now.items() if value is not made.get(key)}
-    given = given | assigned
     if changes.get("loss.name", config.loss.name) != config.loss.name:
         # One loss's constants mean nothing to another.
-        recipe, given = (
-            {key: value for key, value in layer.items() if not key.startswith(_LOSS_OPTIONS)}
-            for layer in (recipe, given)
-        )
+        now = {key: value for key, value in now.items() if not key.startswith(_LOSS_OPTIONS)}
+    recipe, given, made = vars(config).get("_origin") or _Origin({}, {}, {})
+    recipe = DEFAULTS | {key: value for key, value in recipe.items() if key in now}
+    given = {key: value for key, value in now.items() if key in given or value is not made.get(key)}
     return _build(recipe, {key: _checked(key, v) for key, v in {**given, **changes}.items()})
 
 

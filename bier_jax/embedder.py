@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,13 +12,14 @@ import numpy as np
 from tqdm import tqdm
 
 from bier_jax import files, mesh
+from bier_jax.config import reads_vectors
 from bier_jax.data.batches import decode_batches, map_ahead
 from bier_jax.data.decode import Geometry, decode, is_one_image
 from bier_jax.data.records import Records
 from bier_jax.data.vectors import Vectors, split_words, vectors_of
 from bier_jax.errors import UserError
 from bier_jax.gallery import search
-from bier_jax.metrics.embeddings import Embeddings
+from bier_jax.metrics.embeddings import Embeddings, load_embeddings
 from bier_jax.metrics.scoring import keep_learners
 from bier_jax.model.extractor import VectorExtractor
 from bier_jax.model.file import open_model
@@ -46,12 +48,16 @@ class Embedder:
     def embed(self, images: Any) -> np.ndarray:
         """(N, width) float32 vectors of paths, files, PIL images or arrays. One gives one row.
 
-        A model that was trained on vectors takes those instead.
+        A model that was trained on vectors takes those instead: an array or an `.npz`.
         """
-        if isinstance(extractor := self.model.extractor, VectorExtractor):
-            arrays: Iterable[np.ndarray] = [extractor.checked(images)]
-        else:
+        arrays: Iterable[np.ndarray]
+        if not isinstance(extractor := self.model.extractor, VectorExtractor):
             arrays = self._decoded([images] if is_one_image(images) else images, extractor.geometry)
+        elif isinstance(images, str | os.PathLike) and reads_vectors(str(images)):
+            found = load_embeddings(images)
+            arrays = [extractor.checked(found.vectors, found.model_id or "")]
+        else:
+            arrays = [extractor.checked(images)]
         return np.concatenate([np.empty((0, self.width), np.float32), *self._vectors(arrays)])
 
     def embed_records(self, records: Records) -> tuple[Embeddings, dict[int, str]]:
@@ -101,10 +107,9 @@ class Embedder:
         """The model's inputs. What cannot be read goes into `broken`."""
         extractor, archive = self.model.extractor, records.archive
         if isinstance(extractor, VectorExtractor):
-            given = (
-                (vectors_of(records), archive.made_by) if isinstance(archive, Vectors) else ((),)
-            )
-            yield extractor.checked(*given)
+            if not isinstance(archive, Vectors):
+                raise extractor.refusal
+            yield extractor.checked(vectors_of(records), archive.made_by)
             return
         if isinstance(archive, Vectors):
             raise UserError(

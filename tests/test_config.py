@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
 
-from bier_jax import UserError, default_config, load_config, mesh, recipes
+from bier_jax import UserError, default_config, load, load_config, mesh, recipes
 from bier_jax.config import validated, with_changes
+from bier_jax.runs import pipeline
+from bier_jax.runs.folder import RunFolder
 from bier_jax.runs.plan import make_plan
 from tests import tiny
+from tests.backbones import oracle
 
 SHIPPED = sorted(path.name for path in (tiny.ROOT / "configs").glob("[!_]*.py"))
 
@@ -33,6 +36,30 @@ def test_width_learners_and_backbone_each_change_alone(name, tmp_path, monkeypat
         extractor = plan_of(name, {"model.backbone": backbone}).corpus.extractor
         assert (extractor.backbone.name, extractor.pooling) == (backbone, ("auto",))
         assert not any(head.more_pooling for head in heads({"model.backbone": backbone}))
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "change", "sizes"),
+    [
+        ("cars.py", "dinov2", {"model.width": 256, "data.validation_share": 0}, (16, 240)),
+        ("cars.py:a-bier", "timm_convnext", {"model.learners": 1}, (512,)),
+        ("omniglot.py", "siglip", {"model.learners": 1}, (512,)),
+    ],
+)
+def test_a_changed_recipe_trains(photos, tmp_path, name, family, change, sizes):
+    backbone, _, _ = oracle.write(family, tmp_path / "backbone")
+    short = {"train.steps": 2, "train.batch_size": 16, "train.fall_back": False}
+    small = {"data.layout": "folder", "data.root": photos, "image.size": 16, "image.resize": 16}
+    config = load_config(f"configs/{name}", short | small | change | {"model.backbone": backbone})
+    pipeline.train(validated(config), RunFolder(tmp_path / "run"))
+    assert np.isfinite(tiny.losses(tmp_path / "run")[1])
+    assert load(tmp_path / "run").group_sizes == sizes
+
+
+def test_a_loss_option_that_is_deleted_stays_so():
+    config = load_config("configs/omniglot.py")
+    del config.loss.options["base"]
+    assert not validated(config).loss.options.to_dict()
 
 
 def test_an_assignment_is_a_change_like_any_other():
@@ -107,6 +134,7 @@ def test_another_loss_starts_without_the_first_ones_constants():
         ({"model.turn_per_learner": True}, "it needs augment.turned_classes"),
         ({"model.frozen": True, "optimizer.learning_rate": 1}, "needs a backbone that is tuned"),
         ({"diversity.lambda_div": 1}, "needs diversity.auxiliary"),
+        ({"data.root": "vectors.npz", "model.frozen": False}, "needs images as data"),
         ({"image.size": "1x2x3"}, "224x112"),
     ],
 )

@@ -10,7 +10,7 @@ from jax import Array
 
 from bier_jax import mesh
 from bier_jax.backbones.backbone import Backbone, build_backbone
-from bier_jax.backbones.description import REGISTERED, Description
+from bier_jax.backbones.description import Description
 from bier_jax.data.augment import centre_crop
 from bier_jax.data.decode import Geometry
 from bier_jax.errors import UserError
@@ -73,19 +73,11 @@ class ImageExtractor:
             features = (upright + mirrored) / 2
         return jnp.concatenate(jnp.split(features, self.turns), axis=-1)
 
-    def computation(self, variables: Any) -> str:
+    def computation(self, probe: list[float]) -> str:
         """With the weights, this decides the features of any one pooling."""
         described = self.backbone.to_json()
         shape = {key: value for key, value in described.items() if key not in NAMING_KEYS}
-        return repr((shape, self.flip_average, self.turns, self.probe(variables)))
-
-    def probe(self, variables: Any) -> list[float]:
-        """A few numbers that show what registered code computes, which no description can."""
-        if self.backbone.family != REGISTERED:
-            return []
-        features = jax.jit(lambda *a: self.features(*a))(variables, samples(self.inputs(4)))
-        mixture = np.random.default_rng(0).standard_normal((features.size, 16))
-        return (np.asarray(features, np.float64).ravel() @ mixture).tolist()
+        return repr((shape, self.flip_average, self.turns, probe))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,15 +96,19 @@ class VectorExtractor:
         if self.made_by and made_by and made_by != self.made_by:
             raise UserError(f"This model takes vectors of model {self.made_by}, not of {made_by}.")
         array = np.atleast_2d(vectors)
-        is_numbers = array.shape[1:] == (self.width,) and np.can_cast(
-            array.dtype, "f8", "same_kind"
+        if array.shape[1:] == (self.width,) and np.can_cast(array.dtype, "f8", "same_kind"):
+            with np.errstate(over="ignore"):
+                array = array.astype(np.float32, copy=False)
+            if np.isfinite(array).all():
+                return array
+        raise self.refusal
+
+    @property
+    def refusal(self) -> UserError:
+        return UserError(
+            f"This model was trained on vectors, and takes rows of {self.width} finite "
+            "numbers: an array, or one .npz file of them."
         )
-        if not (is_numbers and np.isfinite(array).all()):
-            raise UserError(
-                f"This model was trained on vectors, and takes rows of {self.width} finite "
-                "numbers: an array, or one .npz file of them."
-            )
-        return array.astype(np.float32, copy=False)
 
     def inputs(self, count: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((count, self.width), np.float32)
@@ -125,9 +121,6 @@ class VectorExtractor:
 
     def features(self, variables: Any, vectors: Array, dtype: Any = jnp.float32) -> Array:
         return vectors
-
-    def probe(self, variables: Any) -> list[float]:
-        return []
 
 
 Extractor = ImageExtractor | VectorExtractor

@@ -2,8 +2,7 @@
 
 import itertools
 import logging
-import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +19,7 @@ _IMAGES_PER_FILE = 1024  # A killed run loses at most this many images' work.
 def cached_features(
     identity: str,
     keys: np.ndarray,
+    rows: np.ndarray,
     *,
     widths: Mapping[str, int],
     compute: Callable[[np.ndarray], Iterator[np.ndarray]],
@@ -29,18 +29,22 @@ def cached_features(
     Args:
         identity: changes with everything but the image and the pooling that decides them.
         keys: one for each row of the result.
+        rows: those that are wanted. The others are left zero.
         widths: each pooling's. They are stored apart, so any choice among them is cached.
-        compute: yields the features of some positions in `keys`, a batch at a time.
+        compute: yields the features of some rows, a batch at a time.
     """
     folder = files.cache_dir("features") / identity
-    distinct, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    distinct, first, inverse = np.unique(keys[rows], return_index=True, return_inverse=True)
+    first = rows[first]
     edges = itertools.pairwise(itertools.accumulate(widths.values(), initial=0))
     columns = {name: slice(*edge) for name, edge in zip(widths, edges, strict=True)}
-    features = np.zeros((len(distinct), sum(widths.values())), np.float32)
+    features = np.zeros((len(keys), sum(widths.values())), np.float32)
     found = np.zeros(len(distinct), bool)
     for path in sorted(folder.glob("[!.]*.npz")):
-        at, stored = _read(path, distinct, columns)
-        features[at], found[at] = stored, True
+        # The images of a file that is damaged, or lacks a pooling, are computed again.
+        if held := files.read_cached(path, lambda path: _read(path, distinct, columns)):
+            at, stored = held
+            features[first[at]], found[at] = stored, True
     missing = np.flatnonzero(~mesh.gather(found.astype(np.int32)).all(axis=0))
     missing = missing[np.argsort(first[missing])]  # Files are read fastest in their own order.
     if len(missing):
@@ -51,20 +55,19 @@ def cached_features(
             for batch in compute(first[at]):
                 batches.append(batch)
                 bar.update(len(batch))
-            features[at] = np.concatenate(batches)
-            parts = {name: features[at, own] for name, own in columns.items()}
+            features[first[at]] = computed = np.concatenate(batches)
+            parts = {name: computed[:, own] for name, own in columns.items()}
             with files.atomic(folder / f"{digest(distinct[at], str(columns))}.npz") as partial:
                 np.savez(partial, allow_pickle=False, keys=distinct[at], **parts)
-    return features[inverse]
+    is_copy = rows != first[inverse]
+    features[rows[is_copy]] = features[first[inverse[is_copy]]]
+    return features
 
 
-def _read(path: Path, keys: np.ndarray, columns: Mapping[str, slice]) -> tuple[np.ndarray, ...]:
-    """The places in the sorted `keys` that a file holds, and their features."""
-    try:
-        with np.load(path) as stored:
-            at = np.searchsorted(keys, stored["keys"]).clip(max=len(keys) - 1)
-            if (wanted := keys[at] == stored["keys"]).any():
-                return at[wanted], np.hstack([stored[name][wanted] for name in columns])
-    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
-        pass  # It is damaged or lacks a pooling, so its images are computed again.
-    return np.zeros(0, int), np.zeros((0, 1), np.float32)
+def _read(path: Path, keys: np.ndarray, poolings: Iterable[str]) -> tuple[np.ndarray, ...]:
+    """The places in the sorted `keys` that a file holds and their features, if it holds any."""
+    with path.open("rb") as file, np.load(file) as stored:
+        at = np.searchsorted(keys, stored["keys"]).clip(max=len(keys) - 1)
+        if not (wanted := keys[at] == stored["keys"]).any():
+            return ()
+        return at[wanted], np.hstack([stored[name][wanted] for name in poolings])

@@ -15,7 +15,13 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from bier_jax import files
 from bier_jax.backbones.description import Description, describe, released
 from bier_jax.errors import UserError, check_format_version
-from bier_jax.model.extractor import NAMING_KEYS, ImageExtractor, VectorExtractor, same_probe
+from bier_jax.model.extractor import (
+    NAMING_KEYS,
+    Extractor,
+    ImageExtractor,
+    VectorExtractor,
+    same_probe,
+)
 from bier_jax.model.model import Model, digest, untrained_model
 
 FORMAT_VERSION = 3
@@ -30,6 +36,7 @@ def save_model(folder: epath.Path, model: Model) -> str:
         tensors["trained_on"] = model.trained_on
     with files.atomic(folder / "model.safetensors") as partial:
         partial.write_bytes(safetensors.numpy.save(tensors, {"model_id": model_id}))
+        (folder / "config.json").unlink(missing_ok=True)  # It must never describe other weights.
     record = {"format_version": FORMAT_VERSION, "model_id": model_id, **settings}
     files.write_json(folder / "config.json", record)
     return model_id
@@ -66,18 +73,11 @@ def _tensors(model: Model) -> dict[str, np.ndarray]:
 
 def _settings(model: Model) -> dict[str, Any]:
     extractor = model.extractor
-    settings = {
-        field.name: getattr(extractor, field.name) for field in dataclasses.fields(extractor)
-    }
+    settings = dict(vars(extractor))
     if isinstance(extractor, ImageExtractor):
         settings |= extractor.backbone.to_json() | extractor.preprocessing
         settings["backbone"] = settings.pop("name")
-    probe = extractor.probe(model.variables)
-    return settings | {
-        "group_sizes": model.group_sizes,
-        "weighting": model.weighting,
-        "probe": probe,
-    }
+    return settings | {key: getattr(model, key) for key in ("group_sizes", "weighting", "probe")}
 
 
 def _identity(tensors: dict[str, np.ndarray], settings: dict[str, Any]) -> str:
@@ -99,10 +99,10 @@ def _record(folder: epath.Path) -> dict[str, Any] | None:
 def _read(folder: epath.Path, record: dict[str, Any]) -> tuple[Model, list[str]]:
     check_format_version(record["format_version"], FORMAT_VERSION, folder)
     try:
-        tensors = safetensors.numpy.load((folder / "model.safetensors").read_bytes())
+        tensors = _read_tensors(folder / "model.safetensors", record["model_id"])
         trained_on, tree = tensors.pop("trained_on", None), unflatten_dict(tensors, "/")
         model = Model(
-            _extractor(record) if "backbone" in record else _vector_extractor(record),
+            _extractor(record),
             variables={name: tree.get(name, {}) for name in ("params", "batch_stats")},
             head=tree.get("head", {}),
             group_sizes=tuple(record["group_sizes"]),
@@ -116,7 +116,18 @@ def _read(folder: epath.Path, record: dict[str, Any]) -> tuple[Model, list[str]]
     return model, [record["model_id"] if is_released else _identity(tensors, record)]
 
 
-def _extractor(record: dict[str, Any]) -> ImageExtractor:
+def _read_tensors(file: epath.Path, model_id: str) -> dict[str, np.ndarray]:
+    data = file.read_bytes()
+    tensors = safetensors.numpy.load(data)
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    if header.get("__metadata__", {}).get("model_id", model_id) != model_id:
+        raise ValueError("its two files belong to different models")
+    return tensors
+
+
+def _extractor(record: dict[str, Any]) -> Extractor:
+    if "backbone" not in record:
+        return VectorExtractor(record["width"], record["made_by"])
     name = record["backbone"]
     if record["format_version"] < 3:  # These name their architecture instead of describing it.
         record = {"turns": 1} | released(name, record["mean"], record["std"]).to_json() | record
@@ -128,13 +139,9 @@ def _extractor(record: dict[str, Any]) -> ImageExtractor:
     return ImageExtractor(description, pooling, record["flip_average"], turns=record["turns"])
 
 
-def _vector_extractor(record: dict[str, Any]) -> VectorExtractor:
-    return VectorExtractor(record["width"], record["made_by"])
-
-
 def _check_code(model: Model, stored: list[float] | None, folder: epath.Path) -> None:
     try:
-        found = model.extractor.probe(model.variables)
+        found = model.probe
     except (FlaxError, TypeError, ValueError):  # How code fails on weights of other shapes.
         found, stored = [], [1]
     if stored and not same_probe(found, stored):
@@ -145,4 +152,6 @@ def _check_code(model: Model, stored: list[float] | None, folder: epath.Path) ->
 
 
 def _damaged(folder: epath.Path, error: Exception) -> UserError:
-    return UserError(f"The model in {folder} is damaged ({error}). Copy it again.")
+    return UserError(
+        f"The model in {folder} is damaged ({error}). Copy it again, or finish its run."
+    )

@@ -1,6 +1,7 @@
 """A model: what it is made of, and the one path from features to vectors."""
 
 import dataclasses
+import functools
 import hashlib
 from typing import Any
 
@@ -11,8 +12,9 @@ from jax import Array
 
 from bier_jax import mesh
 from bier_jax.backbones.backbone import initial_variables
+from bier_jax.backbones.description import REGISTERED
 from bier_jax.core.similarity import ensemble_embedding, l2_normalize
-from bier_jax.model.extractor import Extractor, ImageExtractor
+from bier_jax.model.extractor import Extractor, ImageExtractor, samples
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,6 +27,18 @@ class Model:
     group_sizes: tuple[int, ...]
     weighting: str = "score"
     trained_on: np.ndarray | None = None  # The `content_keys` of its training images, if known.
+
+    @functools.cached_property
+    def probe(self) -> list[float]:
+        """A few numbers that show what registered code computes, which no description can."""
+        extractor = self.extractor
+        if not (isinstance(extractor, ImageExtractor) and extractor.backbone.family == REGISTERED):
+            return []
+        # A new function, since JAX would otherwise reuse what it traced of earlier code.
+        compute = jax.jit(lambda variables, pixels: extractor.features(variables, pixels))
+        features = compute(self.variables, samples(extractor.inputs(4)))
+        mixture = np.random.default_rng(0).standard_normal((features.size, 16))
+        return (np.asarray(features, np.float64).ravel() @ mixture).tolist()
 
     def project(self, head: dict[str, Any], features: Array) -> Array:
         """The vectors under `head`, which is this model's own or a traced copy."""

@@ -3,16 +3,19 @@
 import dataclasses
 import importlib.metadata
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from bier_jax import __version__, files
 from bier_jax.config import DEFAULTS, POOLINGS, SETTINGS, Settings, flatten, nested
 from bier_jax.errors import UserError, check_format_version
 from bier_jax.metrics.embeddings import Embeddings, load_embeddings, save_embeddings
+
+Sides = tuple[Embeddings, Embeddings | None]  # A test's queries, and any gallery.
 
 FORMAT_VERSION = 2
 # The run's length, the intervals, the device layout and where the same data lies.
@@ -33,7 +36,7 @@ class Record:
     settings: Settings
     automatic: Sequence[str]  # The keys whose values the run chose.
     data_id: str
-    weights_id: str  # Empty if they were random, or not recorded.
+    weights_id: str  # Empty if they were random. Version 1 has a local file's SHA-256, or none.
     probe: list[float]
     steps: int
     extended_from: Sequence[int] = ()  # Its lengths before it was given more steps.
@@ -46,10 +49,6 @@ class Record:
     @property
     def choices(self) -> Settings:
         return {key: self.settings[key] for key in self.automatic}
-
-    @property
-    def root(self) -> str:
-        return self.settings["data.root"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,14 +76,10 @@ class RunFolder:
         self._record, self._results = self.path / "config.json", self.path / "results.json"
 
     def results(self) -> dict[str, Any] | None:
-        return (
-            self._parse(self._results.read_bytes(), self._results)
-            if self._results.exists()
-            else None
-        )
+        return self._parse(self._results) if self._results.exists() else None
 
     def record(self) -> Record:
-        stored = self._parse(self._record.read_bytes(), self._record)
+        stored = self._parse(self._record)
         if not isinstance(stored, dict) or not {"format_version", "data_id"} <= stored.keys():
             raise UserError(f"{self._record} is not a run's config. Choose another folder.")
         version = stored.pop("format_version")
@@ -94,13 +89,13 @@ class RunFolder:
             usual = [
                 key for key, old in _IMAGE_DEFAULTS_OF_VERSION_1.items() if settings[key] == old
             ]
-            stored |= {"automatic": [*usual, *POOLINGS], "weights_id": "", "probe": []}
+            stored |= {"automatic": [*usual, *POOLINGS], "probe": []}
         return Record(settings, **stored)
 
     def history(self) -> list[dict[str, Any]]:
         # What follows the last line break is nothing, or a line that a killed run did not finish.
         lines = self.log.read_bytes().split(b"\n")[:-1] if self.log.exists() else []
-        return [self._parse(line, self.log) for line in lines if line]
+        return [self._parse(self.log, line) for line in lines if line]
 
     def finished(self) -> Run:
         results = self.results()
@@ -163,11 +158,18 @@ class RunFolder:
             self._record, {"format_version": FORMAT_VERSION, "config": record.config, **facts}
         )
 
-    def write_results(
-        self, results: Mapping[str, Any], sides: Iterable[Embeddings | None], *, made_by: str
-    ) -> None:
-        """Finishes the run. `sides` are its test's queries and any gallery."""
-        self.report.unlink(missing_ok=True)  # It showed the run before its extension.
+    def make_way(self, sides: Sides) -> None:
+        """Withdraws the results of a shorter run, so that none stands beside another model."""
+        for name, side in zip(_SIDES, sides, strict=True):
+            if side and (path := self.path / name).exists():
+                found: Any = load_embeddings(path).labels
+                if not np.array_equal(found, np.asarray(side.labels)):  # It is the user's own.
+                    raise UserError(f"The run would overwrite {path}. Move it, and run again.")
+        self.report.unlink(missing_ok=True)
+        self._results.unlink(missing_ok=True)
+
+    def write_results(self, results: Mapping[str, Any], sides: Sides, *, made_by: str) -> None:
+        """Finishes the run."""
         for name, side in zip(_SIDES, sides, strict=True):
             if side:
                 save_embeddings(self.path / name, dataclasses.replace(side, model_id=made_by))
@@ -178,9 +180,9 @@ class RunFolder:
         return UserError(f"{cause}. Choose another --workdir.")
 
     @staticmethod
-    def _parse(text: bytes, path: epath.Path) -> Any:
+    def _parse(path: epath.Path, line: bytes = b"") -> Any:
         try:
-            return json.loads(text)
+            return json.loads(line or path.read_bytes())
         except ValueError as error:
             raise UserError(f"{path} is damaged, or is not a run's ({error}).") from error
 

@@ -9,7 +9,6 @@ from tqdm import tqdm
 from bier_jax import mesh
 from bier_jax.runs.plan import Plan
 from bier_jax.training.corpus import Corpus, ImageCorpus
-from bier_jax.training.sources import ImageSource
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +25,8 @@ def announce_duration(plan: Plan, corpus: Corpus, *, advice: str) -> None:
         start = time.perf_counter()
         list(runner.run(weights, batch))
     per_image = (time.perf_counter() - start) / runner.batch_size
-    images, recipe = len(corpus.dataset.records), plan.recipe
-    tuned = isinstance(recipe.trainer.source, ImageSource)
-    trained = tuned * plan.run_length(images) * recipe.batch_size
+    images = len(corpus.dataset.records)
+    trained = plan.tunes * plan.run_length(images) * plan.recipe.batch_size
     logger.warning(
         "There is no accelerator. On this CPU the run will take about %s ([h:]m:s). %s",
         tqdm.format_interval(per_image * (3 * trained + 2 * images)),

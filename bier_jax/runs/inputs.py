@@ -9,7 +9,7 @@ import numpy as np
 from bier_jax.config import reads_vectors
 from bier_jax.data.records import DEFAULT_KS, Dataset, Records, make_records
 from bier_jax.data.sources import list_images, read_dataset
-from bier_jax.data.splits import Splits, likely_training_rows, make_splits
+from bier_jax.data.splits import Splits, make_splits
 from bier_jax.data.survey import Survey
 from bier_jax.data.vectors import Vectors, split_roles
 from bier_jax.errors import UserError
@@ -60,9 +60,6 @@ class SplitRule:
 
     def apply(self, dataset: Dataset, survey: Survey) -> Splits:
         return make_splits(dataset, survey, **vars(self))
-
-    def likely_training_rows(self, records: Records) -> np.ndarray:
-        return likely_training_rows(records, **vars(self))
 
 
 def list_inputs(paths: Sequence[str]) -> Records:

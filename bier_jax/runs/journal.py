@@ -1,6 +1,7 @@
 """What a fit writes as it goes, so that a killed run continues: checkpoints and the log."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import json
@@ -14,7 +15,7 @@ import jax
 from bier_jax import files
 from bier_jax.core.whitening import Start
 from bier_jax.runs.folder import RunFolder
-from bier_jax.training.candidates import Best, Journal, Progress
+from bier_jax.training.candidates import Journal, Progress
 from bier_jax.training.fit import Fit
 from bier_jax.training.step import weights_of
 
@@ -59,12 +60,11 @@ class FolderJournal(Journal):
             return None
         step, arrays, notes = found
         self._first_new_step = self._after + step + 1
-        start, weights = devices.to_host((arrays["start"], arrays["best"]))
+        start, weights = devices.to_host((Start(**arrays["start"]), arrays["best"]))
         kept = notes["best"]
-        best = Best(weights, kept["step"], schedule=kept["schedule"], validation=kept["metrics"])
-        return Progress(
-            step, arrays["state"], Start(**start), shrinkage=notes["shrinkage"], best=best
-        )
+        best = fit.candidate(start, weights, step=kept["step"], shrinkage=notes["shrinkage"])
+        best = dataclasses.replace(best, schedule=kept["schedule"], validation=kept["metrics"])
+        return Progress(step, arrays["state"], start, best)
 
     def save(self, fit: Fit, progress: Progress) -> None:
         if self._log:
@@ -72,7 +72,7 @@ class FolderJournal(Journal):
         best, devices = progress.best, fit.recipe.trainer.devices
         arrays = devices.place({"start": progress.start._asdict(), "best": best.weights})
         kept = {"step": best.step, "metrics": best.validation, "schedule": best.schedule}
-        notes = {"best": kept, "shrinkage": progress.shrinkage}
+        notes = {"best": kept, "shrinkage": best.shrinkage}
         self._checkpoints.save(progress.step, {"state": progress.state, **arrays}, notes)
 
     def write(self, step: int, row: dict[str, Any], status: str = "") -> None:

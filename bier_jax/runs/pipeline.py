@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from bier_jax import mesh
 from bier_jax.config import Settings, settings_of, with_changes
-from bier_jax.data.splits import Splits
+from bier_jax.data.splits import Splits, likely_training_rows
 from bier_jax.errors import UserError
 from bier_jax.metrics.scoring import Metrics
 from bier_jax.model.file import save_model
@@ -22,30 +22,31 @@ from bier_jax.runs.journal import FolderJournal
 from bier_jax.runs.plan import Plan, make_plan
 from bier_jax.runs.record import make_record
 from bier_jax.training.candidates import refit, select
-from bier_jax.training.corpus import Corpus, ImageCorpus, Part
+from bier_jax.training.corpus import Corpus, Part
 from bier_jax.training.fit import Fit
 from bier_jax.training.judge import Candidate, Judge
-from bier_jax.training.sources import ImageSource
 
 logger = logging.getLogger(__name__)
 
 
 def train(config: ConfigDict, folder: RunFolder) -> Metrics:
     """Runs a config and returns its results. Started again, a run continues."""
+    writes = jax.process_index() == 0
     with _claimed(folder, settings_of(config)) as (earlier, done):
         config = with_changes(config, earlier.choices if earlier else {})
         plan = make_plan(config, mesh.Devices.first())
         corpus = plan.corpus.open()
         if done is None:
             announce_duration(plan, corpus, advice=config.cpu_advice)
-            _compile_while_decoding(plan, corpus)
+            if plan.tunes:
+                _compile_while_decoding(plan, corpus)
 
         splits = plan.split.apply(corpus.dataset, corpus.survey)
         steps = plan.run_length(len(splits.train))
         record = make_record(settings_of(config), plan.corpus, corpus, steps=steps, earlier=earlier)
         is_finished = done is not None and done["steps"] == steps
-        writes = jax.process_index() == 0
-        if writes and not (is_finished and earlier and earlier.root == record.root):
+        has_moved = earlier and earlier.settings["data.root"] != config.data.root
+        if writes and (has_moved or not is_finished):
             folder.write_record(record)
         if done and is_finished:
             logger.info("This run is finished. Give a larger train.steps to go on.")
@@ -63,6 +64,7 @@ def train(config: ConfigDict, folder: RunFolder) -> Metrics:
         results = metrics | _account(chosen, judge, record)
         results["refit"] = "none" if final is chosen else plan.refit
         if writes:
+            folder.make_way(sides)
             model_id = save_model(folder.model, final.model)
             made_by = model_id if scored is final else f"{model_id} before its refit"
             folder.write_results(results, sides, made_by=made_by)
@@ -93,16 +95,10 @@ def refit_part(scope: str, corpus: Corpus, splits: Splits) -> Part | None:
 
 def _compile_while_decoding(plan: Plan, corpus: Corpus) -> None:
     """Starts on the programs that tuning needs, unless broken images will change their shapes."""
-    recipe = plan.recipe
-    if not (plan.steps and isinstance(recipe.trainer.source, ImageSource)):
-        return
-    assert isinstance(corpus, ImageCorpus)
     with contextlib.suppress(UserError):  # Once the images are read, the cause can be told.
-        Fit(
-            recipe, Part(corpus, plan.split.likely_training_rows(corpus.dataset.records)), 1
-        ).compile()
-    for head in filter(None, (recipe.starts.head, recipe.last_head)):
-        corpus.compile(head.extractor(corpus))  # This also refuses a block that the backbone lacks.
+        rows = likely_training_rows(corpus.dataset.records, **vars(plan.split))
+        Fit(plan.recipe, Part(corpus, rows), schedule=1).compile()
+        corpus.compile(corpus.untrained.extractor)
 
 
 def _account(chosen: Candidate, judge: Judge, record: Record) -> dict[str, Any]:

@@ -67,6 +67,7 @@ class Plan:
     recipe: Recipe
     steps: int  # Below 0, they follow the size of the data.
     refit: str
+    tunes: bool  # Whether any training step reads images.
 
     def run_length(self, images: int) -> int:
         automatic = np.clip(_AUTOMATIC_EPOCHS * images // self.recipe.batch_size, *_AUTOMATIC_STEPS)
@@ -80,9 +81,12 @@ def make_plan(config: ConfigDict, devices: mesh.Devices) -> Plan:
     devices.check_batch_size(train.batch_size)
     source: Source = FeatureSource(devices)
     extractor = random_seed = None
+    weights = model.weights
     if not reads_vectors(data.root):
         backbone = _prepared(describe(model.backbone), **config.image)
-        extractor = ImageExtractor(backbone, model.pooling, model.flip_average)
+        weights = weights or backbone.folder  # Two folders can have equal descriptions.
+        poolings = tuple(dict.fromkeys(model.pooling))
+        extractor = ImageExtractor(backbone, poolings, model.flip_average)
         module = extractor.module(
             mesh.compute_dtype(model.precision),
             train_statistics=model.train_statistics,
@@ -91,16 +95,16 @@ def make_plan(config: ConfigDict, devices: mesh.Devices) -> Plan:
         )
         if not model.frozen:
             source = ImageSource(devices, module, Augmentation(**config.augment))
-        if model.weights == RANDOM or not (model.weights or backbone.pretrained):
+        if weights == RANDOM or not (weights or backbone.pretrained):
             random_seed = config.seed
-    # Pixels that are seen once are not worth keeping.
-    seen_once = isinstance(source, FeatureSource) or train.steps == 0
+    tunes = isinstance(source, ImageSource) and train.steps != 0
     corpus = CorpusPlan(
         data,
         extractor,
-        weights=model.weights,
+        weights=weights,
         random_seed=random_seed,
-        store="stream" if seen_once and config.data.store != "disk" else config.data.store,
+        # Pixels that are seen once are not worth keeping.
+        store=config.data.store if tunes or config.data.store == "disk" else "stream",
         precision=model.precision,
         devices=devices,
     )
@@ -147,7 +151,8 @@ def make_plan(config: ConfigDict, devices: mesh.Devices) -> Plan:
         intervals=Intervals(train.log_every, train.validate_every, train.checkpoint_every),
         fall_back=train.fall_back,
     )
-    return Plan(corpus, SplitRule.of(config.data), recipe, steps=train.steps, refit=train.refit)
+    split = SplitRule.of(config.data)
+    return Plan(corpus, split, recipe, steps=train.steps, refit=train.refit, tunes=tunes)
 
 
 def _prepared(usual: Description, *, resize: Any, size: Any, fit: str) -> Description:

@@ -1,7 +1,10 @@
 """The record of a run that is about to begin, or to go on from an earlier one."""
 
 import dataclasses
+import hashlib
+from pathlib import Path
 
+from bier_jax.backbones.pretrained import GOOGLENET_FILE, GOOGLENET_SHA256
 from bier_jax.config import AUTO, Settings
 from bier_jax.model.extractor import ImageExtractor, same_probe
 from bier_jax.model.model import digest
@@ -25,14 +28,15 @@ def make_record(
         data_id=corpus.survey.content_id,
         # Random weights follow from the seed, though not to the last bit on every machine.
         weights_id=digest(variables) if plan.random_seed is None else "",
-        probe=extractor.probe(variables),
+        probe=corpus.untrained.probe,
         steps=steps,
     )
     if earlier is None:
         return record
+    is_same = earlier.weights_id in ("", record.weights_id)
     changed = {
         "images or labels have": earlier.data_id != record.data_id,
-        "backbone's weights have": earlier.weights_id not in ("", record.weights_id),
+        "backbone's weights have": not (is_same or earlier.weights_id == _file_hash(plan.weights)),
         "backbone's code has": earlier.probe and not same_probe(record.probe, earlier.probe),
     }
     if what := next(filter(changed.get, changed), None):
@@ -43,3 +47,12 @@ def make_record(
         )
     lengths = [*earlier.extended_from, *[earlier.steps] * (steps > earlier.steps > 0)]
     return dataclasses.replace(record, automatic=earlier.automatic, extended_from=lengths)
+
+
+def _file_hash(weights: str) -> str:
+    """What a record of version 1 holds. Only GoogLeNet had a file that no setting named."""
+    path = Path(weights or GOOGLENET_FILE).expanduser()
+    file = path / "model.safetensors" if path.is_dir() else path
+    if file.is_file():
+        return hashlib.sha256(file.read_bytes()).hexdigest()
+    return "" if weights else GOOGLENET_SHA256

@@ -12,21 +12,12 @@ from bier_jax.training import heads
 from bier_jax.training.corpus import Part
 from bier_jax.training.fit import Fit, Recipe
 from bier_jax.training.judge import Candidate, Judge, choose
-from bier_jax.training.loop import Snapshot, snapshots
+from bier_jax.training.loop import snapshots
 from bier_jax.training.step import State
 
 logger = logging.getLogger(__name__)
 
 _LOGGED_METRICS = ("recall@1", "map@r", "learner_recall@1", "learner_correlation")
-
-
-class Best(NamedTuple):
-    """The snapshot that is kept so far. `step` is None until one has been validated."""
-
-    weights: dict[str, Any]
-    step: int | None
-    schedule: int
-    validation: Metrics | None
 
 
 class Progress(NamedTuple):
@@ -35,8 +26,7 @@ class Progress(NamedTuple):
     step: int
     state: State
     start: Start
-    shrinkage: float | None
-    best: Best
+    best: Candidate
 
 
 class Journal:
@@ -83,7 +73,8 @@ def refit(chosen: Candidate, recipe: Recipe, part: Part | None, journal: Journal
     shrinkages = () if chosen.shrinkage is None else (chosen.shrinkage,)
     starts = dataclasses.replace(recipe.starts, shrinkages=shrinkages)
     fit = Fit(dataclasses.replace(recipe, starts=starts), part, chosen.schedule)
-    fit.compile()
+    if chosen.step:
+        fit.compile()
     trained = _train(fit, journal, last=chosen.step)
     if chosen.whitened_again:
         trained = _whitened_again(trained, recipe, part)
@@ -107,79 +98,56 @@ def _train(
 ) -> Candidate:
     """The snapshot up to step `last` that validates best; with no judge, the last."""
 
-    def considered(progress: Progress, row: dict[str, Any]) -> Progress:
-        """Validates the state, and adds its figures to the log's `row`."""
-        if judge is None:
-            return progress
-        weights = fit.weights(progress.state)
-        candidate = Candidate(fit.model(progress.start, weights), progress.step)
-        metrics = judge.validated(candidate).validation or {}
-        row |= {f"validation/{key}": metrics[key] for key in _LOGGED_METRICS}
-        new, best = Best(weights, progress.step, fit.schedule, metrics), progress.best
-        return progress._replace(best=new if best.step is None else choose([best, new], floor))
+    def current(progress: Progress) -> Candidate:
+        weights, shrinkage = fit.weights(progress.state), progress.best.shrinkage
+        return fit.candidate(progress.start, weights, step=progress.step, shrinkage=shrinkage)
+
+    def considered(progress: Progress, judge: Judge) -> tuple[Progress, dict[str, Any]]:
+        """Validates the state, and gives its figures for the log."""
+        new = judge.validated(current(progress))
+        assert new.validation
+        figures = {f"validation/{key}": new.validation[key] for key in _LOGGED_METRICS}
+        return progress._replace(best=choose([progress.best, new], floor)), figures
 
     fit.sampler.log_adaptation()
     with contextlib.closing(journal):
         if (progress := journal.restore(fit)) is None:
-            row: dict[str, Any] = {}
-            progress = considered(_begin(fit, judge), row)
-            if row:
-                journal.write(0, row, f"Step 0/{last}")
+            progress = _begin(fit, judge)
+            if judge:
+                progress, figures = considered(progress, judge)
+                journal.write(0, figures, f"Step 0/{last}")
         taken = snapshots(fit, progress.start, progress.state, range(progress.step, last))
         with contextlib.closing(taken):
             for snapshot in taken:
-                progress, row = (
-                    progress._replace(step=snapshot.step, state=snapshot.state),
-                    snapshot.terms,
-                )
-                if snapshot.validate:
-                    progress = considered(progress, row)
-                if snapshot.log or "validation/map@r" in row:
-                    journal.write(snapshot.step, row, _status(snapshot, last))
+                progress, figures = progress._replace(step=snapshot.step, state=snapshot.state), {}
+                if judge and snapshot.validate:
+                    progress, figures = considered(progress, judge)
+                if snapshot.log or figures:
+                    # Under a progress bar, the terminal shows only validations.
+                    left = snapshot.time_left and f", {snapshot.time_left} left"
+                    status = f"Step {snapshot.step}/{last}{left}" if left or figures else ""
+                    journal.write(snapshot.step, snapshot.terms | figures, status)
                 if snapshot.save:
                     journal.save(fit, progress)
-    best = progress.best
-    if best.step is None:
-        best = Best(fit.weights(progress.state), last, fit.schedule, None)
-    return Candidate(
-        fit.model(progress.start, best.weights),
-        best.step,
-        schedule=best.schedule,
-        shrinkage=progress.shrinkage,
-        validation=best.validation,
-    )
-
-
-def _status(snapshot: Snapshot, last: int) -> str:
-    """How a row starts on the terminal. Under a progress bar, only validations are shown."""
-    if snapshot.time_left:
-        return f"Step {snapshot.step}/{last}, {snapshot.time_left} left"
-    return f"Step {snapshot.step}/{last}" if snapshot.validate else ""
-
-
-class _Tried(NamedTuple):
-    start: Start
-    shrinkage: float | None
-    validation: Metrics | None
+    return progress.best if progress.best.validation else current(progress)
 
 
 def _begin(fit: Fit, judge: Judge | None) -> Progress:
     """Step 0, from the shrinkage that validates best, or else from the middle one."""
     starts, part = fit.recipe.starts, fit.part
     options = starts.shrinkages or (None,)
-    judge = judge if len(options) > 1 else None
+    shrinkage = options[len(options) // 2]
+    made = {option: starts.at(part, option) for option in (options if judge else [shrinkage])}
 
-    def tried(shrinkage: float | None) -> _Tried:
-        start = starts.at(part, shrinkage)
-        if judge is None:
-            return _Tried(start, shrinkage, None)
-        model = starts.head.model(part, part.corpus.untrained.variables, start.head())
-        validated = judge.validated(Candidate(model), per_learner=False)
-        return _Tried(start, shrinkage, validated.validation)
+    def untrained(option: float | None) -> Candidate:
+        model = starts.head.model(part, part.corpus.untrained.variables, made[option].head())
+        return Candidate(model, shrinkage=option)
 
-    start, shrinkage, _ = choose(map(tried, options if judge else [options[len(options) // 2]]))
-    if judge:
+    if judge and len(made) > 1:
+        shrinkage = choose(judge.validated(untrained(s), per_learner=False) for s in made).shrinkage
         logger.info("Whitening validates best with a shrinkage of %g.", shrinkage)
+    start = made[shrinkage]
     start = mesh.from_first_host(starts.decorrelate(part, start) if starts.decorrelate else start)
     state = fit.initial_state(start)
-    return Progress(0, state, start, shrinkage, Best(fit.weights(state), None, 0, None))
+    first = fit.candidate(start, fit.weights(state), step=0, shrinkage=shrinkage)
+    return Progress(0, state, start, first)

@@ -37,9 +37,10 @@ class ImageCorpus:
     @functools.cached_property
     def identity(self) -> str:
         """Changes with whatever the untrained backbone computes, but for its pooling."""
-        extractor, variables = self.untrained.extractor, self.untrained.variables
-        assert isinstance(extractor, ImageExtractor)
-        return digest(variables, f"{extractor.computation(variables)} {self.dtype} {CACHE_VERSION}")
+        model = self.untrained
+        assert isinstance(model.extractor, ImageExtractor)
+        computation = model.extractor.computation(model.probe)
+        return digest(model.variables, f"{computation} {self.dtype} {CACHE_VERSION}")
 
     def runner(self, extractor: Any) -> Runner:
         """One for each extractor, so that its program is compiled once."""
@@ -63,18 +64,13 @@ class ImageCorpus:
         """Of every image. Broken ones have zeros."""
         extractor, variables = self.untrained.extractor, self.untrained.variables
         assert isinstance(extractor, ImageExtractor)
-        records, readable = self.dataset.records, self.survey.readable
-        found = cached_features(
+        return cached_features(
             self.identity,
-            content_keys(records, self.survey)[readable],
+            content_keys(self.dataset.records, self.survey),
+            self.survey.readable,
             widths=dict(zip(extractor.pooling, extractor.widths(variables), strict=True)),
-            compute=lambda at: self._compute(self.untrained, readable[at]),
+            compute=functools.partial(self._compute, self.untrained),
         )
-        if len(readable) == len(records):
-            return found
-        features = np.zeros((len(records), found.shape[1]), np.float32)
-        features[readable] = found
-        return features
 
     def _compute(self, model: Model, rows: np.ndarray) -> Iterator[np.ndarray]:
         runner = self.runner(model.extractor)
@@ -99,6 +95,8 @@ class VectorCorpus:
     @functools.cached_property
     def survey(self) -> Survey:
         return survey_only(self.dataset.records, self.dataset.records.fingerprint())
+
+    def compile(self, extractor: Any) -> None: ...
 
     def features(self, model: Model, rows: np.ndarray) -> np.ndarray:
         return vectors_of(self.dataset.records.take(rows))

@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from bier_jax import core
-from bier_jax.core.whitening import Start, random_kernel
+from bier_jax.core.whitening import Start
 from bier_jax.data.sampler import BalancedSampler
-from bier_jax.model.model import Model
 from bier_jax.training.corpus import Part
 from bier_jax.training.heads import Head, Starts
+from bier_jax.training.judge import Candidate
 from bier_jax.training.optimizer import Rates
 from bier_jax.training.sources import Batch
 from bier_jax.training.step import Constants, Programs, State, Trainer, weights_of
@@ -44,17 +43,6 @@ class Recipe:
     lambda_div: float
     intervals: Intervals
     fall_back: bool
-
-    def initial_state(self, tuned: dict[str, Any], kernel: Any, classes: int) -> State:
-        """Its head is `kernel`, with the proxies and regressors that only training needs."""
-        head, objective = {"kernel": kernel}, self.trainer.objective
-        if objective.loss.on_proxies:
-            proxies = classes * self.trainer.source.class_variants
-            head["proxies"] = random_kernel(kernel.shape[1], proxies, self.seed + 1).T
-        if objective.auxiliary == "adversarial":
-            key = jax.random.key(self.seed)
-            head["regressors"] = core.init_regressors(key, group_sizes=objective.group_sizes)
-        return self.trainer.initial_state(tuned, head)
 
     def constants(self, start: Start, steps: int) -> Constants:
         rates = Rates(
@@ -99,14 +87,18 @@ class Fit:
 
     def compile(self) -> Programs:
         """Needs only shapes, so the programs compile while the data is being read."""
-        trainer, start = self.recipe.trainer, self.recipe.starts.like(self.part)
-        size = self.sampler.batch_size
+        recipe, corpus = self.recipe, self.part.corpus
+        start, size = recipe.starts.like(self.part), self.sampler.batch_size
         indices = jax.ShapeDtypeStruct((size,), np.int32)
-        if (resident := trainer.source.data_like(self.part, start)) is not None:
+        if (resident := recipe.trainer.source.data_like(self.part, start)) is not None:
             batch = Batch(resident, indices, indices)
         else:
-            batch = Batch(self.part.corpus.untrained.extractor.inputs(size), None, indices)
-        return trainer.compile(self.state_like, self.recipe.constants(start, self.schedule), batch)
+            batch = Batch(corpus.untrained.extractor.inputs(size), None, indices)
+        constants = recipe.constants(start, self.schedule)
+        programs = recipe.trainer.compile(self.state_like, constants, batch)
+        if recipe.last_head:  # This also refuses a block that the backbone lacks, before training.
+            corpus.compile(recipe.last_head.extractor(corpus))
+        return programs
 
     def initial_state(self, start: Start) -> State:
         shardings = self.recipe.trainer.shardings(self.state_like)
@@ -116,14 +108,18 @@ class Fit:
         """A host copy of the weights that a model is made from."""
         return self.recipe.trainer.devices.to_host(state.average or weights_of(state))
 
-    def model(self, start: Start, weights: dict[str, Any]) -> Model:
+    def candidate(
+        self, start: Start, weights: dict[str, Any], *, step: int, shrinkage: float | None
+    ) -> Candidate:
         tuned = {name: weights[name] for name in ("params", "batch_stats")}
         variables = self.recipe.trainer.source.whole(self.part.corpus.untrained.variables, tuned)
-        return self.recipe.starts.head.model(self.part, variables, start.head(weights["kernel"]))
+        model = self.recipe.starts.head.model(self.part, variables, start.head(weights["kernel"]))
+        return Candidate(model, step, self.schedule, shrinkage=shrinkage, weights=weights)
 
     @property
     def _tuned(self) -> dict[str, Any]:
         return self.recipe.trainer.source.tuned(self.part.corpus.untrained.variables)
 
     def _initial_state(self, tuned: dict[str, Any], kernel: Any) -> State:
-        return self.recipe.initial_state(tuned, kernel, self.part.classes.max() + 1)
+        classes, seed = self.part.classes.max() + 1, self.recipe.seed
+        return self.recipe.trainer.initial_state(tuned, kernel, classes=classes, seed=seed)

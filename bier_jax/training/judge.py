@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -27,28 +27,21 @@ class Candidate:
     shrinkage: float | None = None
     whitened_again: bool = False
     validation: Metrics | None = None
+    weights: Any = None  # Of a trained model, in the form that a checkpoint holds.
 
 
-class Validated(Protocol):
-    @property
-    def validation(self) -> Metrics | None: ...
-
-
-V = TypeVar("V", bound=Validated)
-
-
-def choose(candidates: Iterable[V], floor: Metrics | None = None) -> V:
+def choose(candidates: Iterable[Candidate], floor: Metrics | None = None) -> Candidate:
     """The best validation MAP@R, of those that are nowhere below `floor` if there are any.
 
     Candidates come simplest first, since a tie goes to the earlier. Unvalidated, the last wins.
     """
 
-    def merit(place_and_candidate: tuple[int, V]) -> tuple[bool, float]:
+    def merit(place_and_candidate: tuple[int, Candidate]) -> tuple[bool, float, int]:
         place, candidate = place_and_candidate
         if (metrics := candidate.validation) is None:
-            return False, place
+            return False, -1, place
         clears = not floor or all(metrics[key] >= floor[key] for key in ("recall@1", "map@r"))
-        return clears, metrics["map@r"]
+        return clears, metrics["map@r"], -place
 
     return max(enumerate(candidates), key=merit)[1]
 

@@ -35,6 +35,8 @@ def snapshots(
     fit: Fit, start: Start, state: State, steps: range
 ) -> Generator[Snapshot, None, None]:
     """Takes `steps`. After a stop signal it yields one to save, and raises KeyboardInterrupt."""
+    if not steps:  # There is no need to wait for the programs.
+        return
     trainer, intervals, last = fit.recipe.trainer, fit.recipe.intervals, steps.stop
     log_every = intervals.log or int(np.clip(fit.schedule // 50, 1, 100))
     validate_every = intervals.validate or max(1, fit.schedule // 10)

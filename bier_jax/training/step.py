@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from bier_jax import mesh
+from bier_jax import core, mesh
+from bier_jax.core.whitening import random_kernel
 from bier_jax.model.runner import compile_ahead
 from bier_jax.training.objective import Objective
 from bier_jax.training.optimizer import Rates, make_optimizer
@@ -70,7 +71,14 @@ class Trainer:
     def devices(self) -> mesh.Devices:
         return self.source.devices
 
-    def initial_state(self, tuned: dict[str, Any], head: dict[str, Any]) -> State:
+    def initial_state(self, tuned: Any, kernel: Any, *, classes: int, seed: int) -> State:
+        """Its head is `kernel`, with the proxies and regressors that only training needs."""
+        head, sizes = {"kernel": kernel}, self.objective.group_sizes
+        if self.objective.loss.on_proxies:
+            proxies = classes * self.source.class_variants
+            head["proxies"] = random_kernel(kernel.shape[1], proxies, seed + 1).T
+        if self.objective.auxiliary == "adversarial":
+            head["regressors"] = core.init_regressors(jax.random.key(seed), group_sizes=sizes)
         params = {"backbone": tuned["params"], "head": head}
         moments = self._optimizer(params, Rates(*jnp.ones(len(Rates._fields)))).init(params)
         state = State(jnp.int32(0), params, tuned["batch_stats"], moments, None, jnp.int32(0))

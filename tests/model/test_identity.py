@@ -1,8 +1,10 @@
 """Caches, ids and stored models follow what is computed, not what it is called."""
 
+import hashlib
 import json
 import os
 import shutil
+import tracemalloc
 
 import flax.linen as nn
 import numpy as np
@@ -14,6 +16,7 @@ import bier_jax
 from bier_jax import UserError
 from bier_jax.backbones.description import registered
 from bier_jax.main import execute
+from bier_jax.model.feature_cache import cached_features
 from tests import tiny
 
 OWN = {"model.backbone": "own", "model.pooling": "flat", "model.frozen": True, "train.steps": 0}
@@ -66,6 +69,14 @@ def test_weights_replaced_with_the_same_size_and_time_are_noticed(photos, tmp_pa
     with pytest.raises(UserError, match="weights have changed"):
         tiny.train(photos, tmp_path / "0", settings)
 
+    record = tiny.read(tmp_path, "1/config.json")
+    record |= {"format_version": 1, "weights_id": hashlib.sha256(file.read_bytes()).hexdigest()}
+    (tmp_path / "1/config.json").write_text(json.dumps(record))
+    assert tiny.train(photos, tmp_path / "1", settings) == tiny.read(tmp_path, "1/results.json")
+    safetensors.numpy.save_file({"params/Dense_0/kernel": -kernel}, file)
+    with pytest.raises(UserError, match="weights have changed"):
+        tiny.train(photos, tmp_path / "1", settings)
+
 
 def test_a_model_uses_its_stored_preprocessing_and_refuses_other_code(photos, tmp_path):
     tiny.train(photos, tmp_path, OWN)
@@ -111,6 +122,28 @@ def test_only_new_images_and_those_of_a_damaged_cache_are_computed(
     for file in tmp_path.glob("bier_jax/features/*/*.npz"):
         file.write_bytes(file.read_bytes()[:-100])
     assert computed("damaged") == [144]
+
+
+def test_cached_features_are_held_once_with_their_copies_and_gaps(tmp_path, monkeypatch):
+    monkeypatch.setenv("BIER_CACHE", str(tmp_path))
+    keys, rows = np.arange(20_000, 0, -1).astype(np.uint64), np.arange(1, 20_000)
+    keys[[0, 7]] = keys[3]
+
+    def compute(rows):
+        yield np.repeat(keys[rows, None], 256, axis=1).astype(np.float32)
+
+    for source in (compute, None):
+        tracemalloc.start()
+        found = cached_features("id", keys, rows, widths={"avg": 200, "max": 56}, compute=source)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert not found[0].any() and (found[1:] == keys[1:, None]).all()
+        assert peak < 1.5 * found.nbytes
+
+
+def test_a_pooling_that_is_named_twice_counts_once(photos, tmp_path):
+    tiny.train(photos, tmp_path, OWN | {"model.pooling": "avg,max,avg"})
+    assert bier_jax.load(tmp_path).width == 6
 
 
 def test_a_model_that_is_not_square_trains_embeds_and_exports(photos, tmp_path, capsys):

@@ -2,10 +2,12 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from bier_jax.main import execute
 from bier_jax.runs import compare
 from tests import tiny
+from tests.backbones import oracle
 
 
 def test_an_interval_is_students():
@@ -36,3 +38,13 @@ def test_variants_are_tuned_on_validation_scored_once_and_resumed(photos, tmp_pa
     assert {path: path.stat().st_mtime_ns for path in (tmp_path / "trials").iterdir()} == written
     assert f"{100 * three['map@r']['mean']:.2f} ±" in capsys.readouterr().out
     assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_checkpoints_in_folders_of_the_same_name_are_told_apart(bier, photos, tmp_path):
+    first, second = (oracle.write("vit", tmp_path / side / "final")[0] for side in "ab")
+    tensors = safetensors.numpy.load_file(f"{second}/model.safetensors")
+    changed = {name: np.flip(tensor).copy() for name, tensor in tensors.items()}
+    safetensors.numpy.save_file(changed, f"{second}/model.safetensors")
+    flags = tiny.flags(photos, tmp_path / "compared", {"train.steps": 0})
+    rows = bier("compare", *flags, f"--grid=model.backbone={first},{second}", "--seeds=1", "--json")
+    assert json.loads(rows)[1]["difference"]["map@r"]["mean"] != 0

@@ -6,7 +6,7 @@ from etils import epath
 from PIL import Image
 
 import bier_jax
-from bier_jax import UserError
+from bier_jax import UserError, files
 from bier_jax.runs import lock
 from bier_jax.training import loop
 from bier_jax.training.judge import Candidate, choose
@@ -21,8 +21,7 @@ def run(finished_run, tmp_path):
 
 
 def contents(folder):
-    files = (path for path in folder.rglob("[!.]*") if path.is_file())
-    return {path: path.read_bytes() for path in files}
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
 def test_a_run_learns_and_writes_its_folder(finished_run):
@@ -138,6 +137,44 @@ def test_a_users_own_files_are_left_alone(photos, tmp_path, name):
     with pytest.raises(UserError, match=name):
         tiny.train(photos, tmp_path)
     assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_gallery_that_the_user_put_in_a_runs_folder_is_never_replaced(photos, tmp_path):
+    parts = ["train"] * 120 + ["query", "gallery"] * 12
+    images = zip(sorted(photos.glob("*/*")), parts, strict=True)
+    table, gallery = tmp_path / "table.csv", tmp_path / "run/gallery.npz"
+    rows = [f"{path},{path.parent.name},{part}" for path, part in images]
+    table.write_text("\n".join(["path,label,split", *rows]))
+    for steps in (0, 4):  # The run's own is replaced.
+        tiny.train(table, tmp_path / "run", FROZEN | {"train.steps": steps})
+    np.savez(gallery, embeddings=np.eye(12), labels=list("abcdefghijkl"))
+    before = gallery.read_bytes()
+    with pytest.raises(UserError, match=r"would overwrite .*gallery\.npz"):
+        tiny.train(table, tmp_path / "run", FROZEN | {"train.steps": 8})
+    assert gallery.read_bytes() == before
+    gallery.unlink()
+    assert tiny.train(table, tmp_path / "run", FROZEN | {"train.steps": 8})["steps"] == 8
+
+
+def test_an_extension_killed_between_its_models_files_leaves_no_mixture(photos, run, monkeypatch):
+    write_json = files.write_json
+
+    def killed(path, value):
+        if "model_id" in value:
+            raise KeyboardInterrupt
+        write_json(path, value)
+
+    described = (run / "model/config.json").read_bytes()
+    longer = {"train.steps": 40}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(files, "write_json", killed)
+        tiny.train(photos, run, longer)
+    assert not any((run / name).exists() for name in ("model/config.json", "results.json"))
+    (run / "model/config.json").write_bytes(described)
+    with pytest.raises(UserError, match="different models"):
+        bier_jax.load(run)
+    assert tiny.train(photos, run, longer)["extended_from"] == [12]
+    assert bier_jax.load(run).open_gallery(run / "embeddings.npz").vectors.shape == (36, 12)
 
 
 @pytest.mark.parametrize("store", ["disk", "stream"])

@@ -70,7 +70,12 @@ def test_new_vectors_are_mapped_alike_by_every_route(bier, run, tmp_path):
     bier("export", f"--model={run}", f"--out={tmp_path}/head.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "head.onnx")
     (exported,) = session.run(None, {session.get_inputs()[0].name: new.astype(np.float32)})
-    for found in (model.embed(new), np.load(out)["embeddings"], exported):
+    for found in (
+        model.embed(new),
+        model.embed(tmp_path / "new.npz"),
+        np.load(out)["embeddings"],
+        exported,
+    ):
         np.testing.assert_allclose(found, expected, atol=1e-4)
     assert model.search(new[7], out, k=1)[0][0]["path"] == "7"
     lines = bier("search", f"--model={run}", f"--gallery={out}", "--json", tmp_path / "new.npz")
@@ -93,7 +98,7 @@ def test_the_wrong_kind_of_input_is_named(bier, run, finished_run, photos, tmp_p
     assert "rows of 16" in bier("embed", f"--model={run}", out, photos, status=2)
     theirs = run.parent / "theirs.npz"
     assert "takes images" in bier("embed", f"--model={finished_run}", out, theirs, status=2)
-    for wrong in (np.ones((2, 15)), np.full(16, np.nan), "photo.jpg"):
+    for wrong in (np.ones((2, 15)), np.full(16, np.nan), np.full(16, 1e300), "photo.jpg"):
         with pytest.raises(UserError, match="rows of 16 finite"):
             bier_jax.load(run).embed(wrong)
 
