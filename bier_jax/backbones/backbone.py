@@ -20,6 +20,7 @@ from bier_jax.backbones.convnext import ConvNeXt
 from bier_jax.backbones.description import (
     REGISTERED,
     Description,
+    check_weights,
     registered,
     with_statistics,
 )
@@ -137,13 +138,7 @@ class Backbone(nn.Module):
 
 
 def build_backbone(
-    description: Description,
-    *,
-    pooling: Sequence[str],
-    dtype: DTypeLike = jnp.float32,
-    train_statistics: bool = False,
-    tune_from: int = 0,
-    remat: bool = False,
+    description: Description, *, pooling: Sequence[str], dtype: Any = jnp.float32, **training: Any
 ) -> Backbone:
     """The module. Each pooling entry is `KIND`, for the last block, or `KIND@BLOCK`."""
     name = description.name
@@ -161,17 +156,9 @@ def build_backbone(
         raise UserError("The list of poolings is empty. Give at least one, such as 'auto'.")
     for entry in entries:
         parse(entry)
-    if tune_from and not _declared(trunk, tune_from=tune_from):
+    if training.get("tune_from") and not _declared(trunk, tune_from=0):
         raise UserError(f"The backbone '{name}' has no tune_from field. Add one, or tune from 0.")
-    return Backbone(
-        description,
-        trunk,
-        entries,
-        dtype=jnp.dtype(dtype),
-        train_statistics=train_statistics,
-        tune_from=tune_from,
-        remat=remat,
-    )
+    return Backbone(description, trunk, entries, dtype=jnp.dtype(dtype), **training)
 
 
 def initial_variables(
@@ -205,6 +192,8 @@ def initial_variables(
                 f"The weights {source} do not fit this backbone: {name} is {found} in them and "
                 f"{shapes.get(name, 'absent')} in it. Choose the backbone that they were made for."
             )
+    if weights and description.pretrained:
+        check_weights(description, weights)
     arrays = {name: np.array(converted[name], np.float32, order="C") for name in shapes}
     return {"params": {}, "batch_stats": {}} | unflatten_dict(arrays, sep="/")
 

@@ -57,6 +57,25 @@ _TIMM_ARGUMENTS = re.compile(
     r"|(num_)?reg_tokens|no_embed_class|(ls_)?init_values?|(dynamic_|strict_)?img_size"
     r"|in_chans|num_classes|num_heads|global_pool|\w*drop\w*_rate"
 )
+# The width and number of heads that timm gives a name. The first match counts.
+_TIMM_SIZES = {
+    "_tiny_": (192, 3),
+    "_xsmall_": (256, 4),
+    "_small_": (384, 6),
+    "_medium_": (512, 8),
+    "_betwixt_": (640, 10),
+    "_base_.*plus": (896, 14),
+    "_base_": (768, 12),
+    "_large_": (1024, 16),
+    "_so400m_": (1152, 16),
+    "_huge_plus_": (1280, 20),
+    "_huge_": (1280, 16),
+    "_giant_.*dinov2": (1536, 24),
+    "_giant_": (1408, 16),
+    "_giantopt_": (1536, 16),
+    "_gigantic_": (1664, 16),
+    "_7b_": (4096, 32),
+}
 _TIMM_POOLINGS = {"token": "cls", "avg": "avg", "map": "attention"}
 
 
@@ -99,7 +118,7 @@ def _from_transformers(checkpoint: Checkpoint, config: Settings) -> dict[str, An
         raise _Unsupported(f"the architecture '{model_type}'" if model_type else "no architecture")
     family, processor, defaults = _MODEL_TYPES[model_type]
     # Early CLIP configs have both, and the second wins.
-    tower = config.get("vision_config", config) | config.get("vision_config_dict", {})
+    tower = config.get("vision_config_dict", config.get("vision_config", config))
     settings = _DEFAULTS | defaults | tower
     _require(
         settings, num_channels=3, downsample_in_first_stage=False, downsample_in_bottleneck=False
@@ -150,27 +169,32 @@ def _from_timm(checkpoint: Checkpoint, config: Settings) -> dict[str, Any]:
     pooling = arguments.get("global_pool") or config.get("global_pool")
     if pooling and pooling not in (_TIMM_POOLINGS if family == "vit" else ["avg"]):
         raise _Unsupported(f"the pooling '{pooling}'")
-    images = preprocessing.from_timm(config.get("pretrained_cfg", config))
+    settings = config.get("pretrained_cfg", config)
+    built_for = arguments.get("img_size") if settings.get("fixed_input_size") else None
+    images = preprocessing.from_timm(settings, built_for)
     architecture = _sizes(checkpoint, family)
     if name == "convnext_xxlarge":
         architecture |= {"epsilon": 1e-5, "final_epsilon": 1e-5}
     if family == "vit":
-        architecture |= _timm_transformer(name, architecture)
-        architecture["heads"] = arguments.get("num_heads", architecture["heads"])
+        architecture |= _timm_transformer(name, architecture, arguments)
         architecture["usual"] = _TIMM_POOLINGS[pooling] if pooling else architecture["usual"]
         if len(set(images["size"])) > 1:
             architecture["trained_grid"] = [n // architecture["patch"] for n in images["size"]]
     return {"family": family, "architecture": architecture, **images}
 
 
-def _timm_transformer(name: str, sizes: Settings) -> dict[str, Any]:
+def _timm_transformer(name: str, sizes: Settings, arguments: Settings) -> dict[str, Any]:
     """What timm's code, and no file, says about the model of this name."""
-    has_16_heads = re.search(r"_(so400m|huge|giant|giantopt|gigantic)_(?!.*dinov)", name)
+    width, heads = next((v for size, v in _TIMM_SIZES.items() if re.search(size, name)), (0, 0))
+    if "num_heads" not in arguments and sizes["width"] != width:
+        raise _Unsupported(
+            f"'{name}' at a width of {sizes['width']} and no num_heads in model_args"
+        )
     activation = "quick_gelu" if "quickgelu" in name else "silu" if sizes["gated"] else "gelu"
     if re.search(r"(patch32|so400m_patch16|giantopt_patch16)_siglip|large.*siglip.*512", name):
         activation = "gelu_tanh"
     return {
-        "heads": 16 if has_16_heads else sizes["width"] // (128 if "_7b_" in name else 64),
+        "heads": arguments.get("num_heads", heads),
         "epsilon": 1e-5 if re.search("_clip|_dinov3", name) else 1e-6,
         "activation": activation,
         "rotary_base": 100.0 if "_dinov3" in name else 0,

@@ -18,7 +18,7 @@ from bier_jax.backbones.dense import (
 )
 from bier_jax.backbones.kernels.convolution import depthwise
 from bier_jax.backbones.pooling import Output
-from bier_jax.backbones.trunk import Trunk
+from bier_jax.backbones.trunk import Trunk, inherit
 
 
 def _project(x: Array, side: int, width: int, dtype: DTypeLike) -> Array:
@@ -93,13 +93,7 @@ class Stage(nn.Module):
             x = nn.LayerNorm(self.epsilon, name="norm")(x)
             x = _project(x, 2, self.width, dtype=self.dtype)
         for index in range(self.depth):
-            x = Unit(
-                epsilon=self.epsilon,
-                layer_scale=self.layer_scale,
-                response_norm=self.response_norm,
-                dtype=self.dtype,
-                name=f"unit{index}",
-            )(x)
+            x = inherit(self, Unit, name=f"unit{index}")(x)
         return x
 
 
@@ -117,20 +111,8 @@ class ConvNeXt(Trunk):
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> list[Array | Output]:
         check_size(x, self.patch * 2 ** (len(self.depths) - 1))
-        blocks = [self.block(0, Stem, width=self.widths[0], patch=self.patch, epsilon=self.epsilon)]
-        blocks += [
-            self.block(
-                index + 1,
-                Stage,
-                depth=depth,
-                width=self.widths[index],
-                shrink=index > 0,
-                epsilon=self.epsilon,
-                final_epsilon=self.final_epsilon,
-                layer_scale=self.layer_scale,
-                response_norm=self.response_norm,
-            )
-            for index, depth in enumerate(self.depths)
-        ]
+        blocks = [self.block(0, Stem, width=self.widths[0])]
+        for index, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True), 1):
+            blocks.append(self.block(index, Stage, depth=depth, width=width, shrink=index > 1))
         *outputs, last = self.chain(blocks, x, False)
         return [*outputs, Output(last, usual=blocks[-1].summarise(last))]

@@ -9,6 +9,7 @@ import numpy as np
 from flax.core import FrozenDict
 
 from bier_jax.backbones import checkpoint
+from bier_jax.backbones.hub import NotFound
 from bier_jax.backbones.preprocessing import HALF, IMAGENET_MEAN, IMAGENET_STD
 from bier_jax.backbones.pretrained import GOOGLENET_FILE, Folder, OnHub, is_hub_name
 from bier_jax.errors import UserError, unknown
@@ -69,69 +70,42 @@ def _hashable(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _published(name: str, revision: str, family: str, **architecture: Any) -> Description:
-    return Description(
-        name, family, architecture, revision=revision, pretrained=True, published_as=name
-    )
-
-
-def _resnet(tag: str, revision: str, depths: tuple[int, ...], bottleneck: bool) -> Description:
-    return _published(f"timm/resnet{tag}", revision, "resnet", depths=depths, bottleneck=bottleneck)
-
-
 # Early model files hold only one of these names, so what each stands for must never change.
-_PUBLISHED = (
-    _resnet("18.a1_in1k", "491b427b45c94c7fb0e78b5474cc919aff584bbf", (2, 2, 2, 2), False),
-    _resnet("34.a1_in1k", "0e8757122c4c09b15fb9300c0fd09b3fe89e28bf", (3, 4, 6, 3), False),
-    _resnet("50.a1_in1k", "767268603ca0cb0bfe326fa87277f19c419566ef", (3, 4, 6, 3), True),
-    _resnet("50.tv_in1k", "78f3ecfdb38e06d9b8397f662e7ab8fee96026fa", (3, 4, 6, 3), True),
-    _resnet("101.a1_in1k", "", (3, 4, 23, 3), True),
-    _published(
-        "timm/vit_small_patch16_224.dino",
-        "10e440b8a34dfd657a90f2fcaa988c6b6a2f0da4",
-        "vit",
-        width=384,
-        patch=16,
-    ),
-    _published(
-        "facebook/dinov2-small",
-        "ed25f3a31f01632728cabb09d1542f84ab7b0056",
-        "vit",
-        width=384,
-        patch=14,
-        layer_scale=True,
-    ),
-    _published(
-        "facebook/dinov2-base",
-        "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
-        "vit",
-        width=768,
-        patch=14,
-        layer_scale=True,
-    ),
-    dataclasses.replace(
-        _published(
-            "google/vit-base-patch16-224",
-            "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
-            "vit",
-            width=768,
-            patch=16,
-            epsilon=1e-12,
-        ),
-        mean=HALF,
-        std=HALF,
-    ),
-)
-_BUILT_IN = {description.name: description for description in _PUBLISHED}
-_BUILT_IN |= {
-    name: dataclasses.replace(_BUILT_IN[f"timm/{name}.{tag}_in1k"], name=name)
-    for name, tag in (
-        ("resnet18", "a1"),
-        ("resnet34", "a1"),
-        ("resnet50", "tv"),
-        ("resnet101", "a1"),
-    )
+_RESNETS = {
+    "timm/resnet18.a1_in1k": {"depths": (2, 2, 2, 2), "bottleneck": False},
+    "timm/resnet34.a1_in1k": {"depths": (3, 4, 6, 3), "bottleneck": False},
+    "timm/resnet50.a1_in1k": {"depths": (3, 4, 6, 3), "bottleneck": True},
+    "timm/resnet50.tv_in1k": {"depths": (3, 4, 6, 3), "bottleneck": True},
+    "timm/resnet101.a1_in1k": {"depths": (3, 4, 23, 3), "bottleneck": True},
 }
+_VITS: dict[str, dict[str, Any]] = {
+    "timm/vit_small_patch16_224.dino": {"width": 384, "patch": 16},
+    "facebook/dinov2-small": {"width": 384, "patch": 14, "layer_scale": True},
+    "facebook/dinov2-base": {"width": 768, "patch": 14, "layer_scale": True},
+    "google/vit-base-patch16-224": {"width": 768, "patch": 16, "epsilon": 1e-12},
+}
+_REVISIONS = {
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet34.a1_in1k": "0e8757122c4c09b15fb9300c0fd09b3fe89e28bf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "timm/resnet50.tv_in1k": "78f3ecfdb38e06d9b8397f662e7ab8fee96026fa",
+    "timm/vit_small_patch16_224.dino": "10e440b8a34dfd657a90f2fcaa988c6b6a2f0da4",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+    "google/vit-base-patch16-224": "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
+}
+_TAGS = {"resnet18": "a1", "resnet34": "a1", "resnet50": "tv", "resnet101": "a1"}
+
+
+def _published(name: str, on_hub: str) -> Description:
+    family, table = ("resnet", _RESNETS) if on_hub in _RESNETS else ("vit", _VITS)
+    fields: dict[str, Any] = {"mean": HALF, "std": HALF} if on_hub.startswith("google/") else {}
+    fields |= {"revision": _REVISIONS.get(on_hub, ""), "published_as": on_hub}
+    return Description(name, family, table[on_hub], pretrained=True, **fields)
+
+
+_BUILT_IN = {name: _published(name, name) for name in (*_RESNETS, *_VITS)}
+_BUILT_IN |= {name: _published(name, f"timm/{name}.{tag}_in1k") for name, tag in _TAGS.items()}
 _BUILT_IN |= {name: Description(name, name, mean=HALF, std=HALF) for name in ("small", "drawings")}
 # torchvision's `transform_input` turns ImageNet's normalisation into this one.
 _BUILT_IN["googlenet"] = Description(
@@ -166,11 +140,35 @@ def describe(name: str) -> Description:
     folder = Path(name).expanduser().resolve()
     if not name or not folder.is_dir():
         raise UserError(
-            f"{unknown('backbone', name, known)} A name on the Hugging Face hub will also do, or "
-            "a folder with a config.json and weights."
+            f"{unknown('backbone', name, known)} A folder with a config.json and weights will also "
+            "do, or a full name on the Hugging Face hub, such as google/siglip2-base-patch16-224."
         )
     fields = checkpoint.read(Folder(folder))
     return Description(folder.name, **fields, pretrained=True, folder=str(folder))
+
+
+def _hidden_traits(description: Description) -> dict[str, Any]:
+    """What weights were trained with and their shapes do not show."""
+    options = description.architecture
+    usual = {"heads": options.get("width", 0) // 64, "activation": "gelu", "epsilon": 1e-6}
+    traits = {key: options.get(key, value) for key, value in usual.items()}
+    return traits | {"mean": description.mean, "std": description.std}
+
+
+def check_weights(description: Description, weights: str) -> None:
+    """Refuses a checkpoint that fits the backbone, but would compute something else in it."""
+    if not (is_hub_name(weights) or Path(weights).expanduser().is_dir()):
+        return
+    try:
+        theirs = _hidden_traits(describe(weights))
+    except (NotFound, ConnectionError):  # Weights need no config beside them.
+        return
+    for key, ours in _hidden_traits(description).items():
+        if theirs[key] != ours:
+            raise UserError(
+                f"The weights {weights} need {key}={theirs[key]}, and '{description.name}' has "
+                f"{ours}. Give them as the backbone, not as its weights."
+            )
 
 
 def released(name: str, mean: Sequence[float], std: Sequence[float]) -> Description:

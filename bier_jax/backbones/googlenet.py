@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from bier_jax.backbones.layers import ConvNorm, max_pool
+from bier_jax.backbones.kernels.max_pool import max_pool
+from bier_jax.backbones.layers import ConvNorm
 from bier_jax.backbones.trunk import Trunk
 
 # Widths of the 1x1 branch, both layers of each 3x3 branch, and the projection after pooling.
@@ -57,17 +58,13 @@ class Inception(_Block):
     @nn.compact
     def __call__(self, x: Array, update: bool) -> Array:
         direct, reduce2, expand2, reduce3, expand3, pooled = self.widths
-        branches = [
-            self.conv("branch1", x, update, direct, 1),
-            self.conv(
-                "branch2_1", self.conv("branch2_0", x, update, reduce2, 1), update, expand2, 3
-            ),
-            self.conv(
-                "branch3_1", self.conv("branch3_0", x, update, reduce3, 1), update, expand3, 3
-            ),
-            self.conv("branch4_1", max_pool(x, 3, 1, 1), update, pooled, 1),
-        ]
-        return jnp.concatenate(branches, axis=-1)
+        first = self.conv("branch1", x, update, direct, 1)
+        second = self.conv("branch2_0", x, update, reduce2, 1)
+        second = self.conv("branch2_1", second, update, expand2, 3)
+        third = self.conv("branch3_0", x, update, reduce3, 1)
+        third = self.conv("branch3_1", third, update, expand3, 3)
+        fourth = self.conv("branch4_1", max_pool(x, 3, 1, 1), update, pooled, 1)
+        return jnp.concatenate([first, second, third, fourth], axis=-1)
 
 
 class Stage(_Block):

@@ -2,16 +2,15 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from http import HTTPStatus
 from pathlib import Path
 
+import filelock
 import tqdm
 
 from bier_jax import files
-from bier_jax.errors import UserError
-
-_WORTH_RETRYING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+from bier_jax.errors import UserError, may_pass
 
 
 class NotFound(UserError):
@@ -26,12 +25,12 @@ def downloading(what: str) -> Iterator[None]:
     except Exception as error:  # The clients have no common base for their transport errors.
         status = getattr(getattr(error.__cause__, "response", None), "status_code", 0)
         status = getattr(getattr(error, "response", None), "status_code", status)
-        if 400 <= status < 500 and status not in _WORTH_RETRYING:
+        if 400 <= status < 500 and not may_pass(error):
             raise NotFound(
-                f"Could not find {what} (HTTP {status}). Check the name. A private or gated "
-                "model on the hub needs HF_TOKEN."
+                f"The server refused {what} (HTTP {status}). Check the name. A private or gated "
+                "model needs HF_TOKEN. If a mirror or proxy withholds it, give a local copy."
             ) from error
-        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        if isinstance(error, OSError) and error.errno and not may_pass(error):
             raise UserError(
                 f"Could not store {what} ({error}). Set HF_HOME and BIER_CACHE to folders that "
                 "you can write to and that have room."
@@ -47,17 +46,31 @@ def _tower_file(name: str, file: str, revision: str) -> Path:
     return files.cache_dir("weights") / name.replace("/", "--") / (revision or "main") / file
 
 
-def cached(name: str, file: str, revision: str) -> Path | None:
-    """A file of the model `name` that was downloaded before, whole or as its image tower."""
+def fetch(
+    name: str, choices: Sequence[str], revision: str, *, wanted: Callable[[str], bool]
+) -> Path:
+    """The first of the model's files `choices` in a cache. Only if none is, is the hub asked."""
     import huggingface_hub  # Slow to import, and most commands load a trained model instead.
 
-    with downloading(f"{file} of {name}"):
-        whole = huggingface_hub.try_to_load_from_cache(name, file, revision=revision or None)
-        path = Path(whole) if isinstance(whole, str) else _tower_file(name, file, revision)
-        return path if path.is_file() else None
+    unknown = []
+    for file in choices:
+        with downloading(f"{file} of {name}"):
+            whole = huggingface_hub.try_to_load_from_cache(name, file, revision=revision or None)
+            path = Path(whole) if isinstance(whole, str) else _tower_file(name, file, revision)
+            if path.is_file():
+                return path
+        if whole is not huggingface_hub._CACHED_NO_EXIST:
+            unknown.append(file)
+    errors = []
+    for file in unknown:
+        try:
+            return _download(name, file, revision, wanted=wanted)
+        except NotFound as error:
+            errors.append(error)
+    raise errors[0] if errors else NotFound(f"{name} on the Hugging Face hub has no {choices[0]}.")
 
 
-def download(name: str, file: str, revision: str, *, wanted: Callable[[str], bool]) -> Path:
+def _download(name: str, file: str, revision: str, *, wanted: Callable[[str], bool]) -> Path:
     """Fetches a file. Of a safetensors file, only the stretch with the `wanted` tensors."""
     import huggingface_hub
 
@@ -69,13 +82,16 @@ def download(name: str, file: str, revision: str, *, wanted: Callable[[str], boo
             header.pop("__metadata__", None)
             kept = {tensor: entry for tensor, entry in header.items() if wanted(tensor)}
             if 0 < len(kept) < len(header):
-                return _download_tensors(
-                    url, kept, 8 + length, to=_tower_file(name, file, revision)
-                )
+                tower = _tower_file(name, file, revision)
+                # Replacing a file that another host has mapped into memory would crash that host.
+                with filelock.FileLock(f"{tower}.lock"):
+                    if not tower.is_file():
+                        _download_tensors(url, kept, 8 + length, to=tower)
+                return tower
         return Path(huggingface_hub.hf_hub_download(name, file, revision=revision or None))
 
 
-def _download_tensors(url: str, header: dict[str, dict], data_at: int, *, to: Path) -> Path:
+def _download_tensors(url: str, header: dict[str, dict], data_at: int, *, to: Path) -> None:
     offsets = [offset for entry in header.values() for offset in entry["data_offsets"]]
     start, stop = min(offsets), max(offsets)
     moved = {
@@ -91,7 +107,6 @@ def _download_tensors(url: str, header: dict[str, dict], data_at: int, *, to: Pa
         out.write(len(text).to_bytes(8, "little") + text)
         for chunk in _stream(url, data_at + start, data_at + stop):
             progress.update(out.write(chunk))
-    return to
 
 
 def _stream(url: str, start: int, stop: int) -> Iterator[bytes]:

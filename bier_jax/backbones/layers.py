@@ -6,10 +6,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from bier_jax.backbones.kernels.convolution import convolve
-from bier_jax.backbones.kernels.max_pool import max_pool
 from bier_jax.backbones.kernels.target import target_platform
-
-__all__ = ["ConvNorm", "max_pool"]
 
 _MOMENTUM = 0.9
 

@@ -15,17 +15,19 @@ HALF = (0.5, 0.5, 0.5)
 
 _FILTERS = {"2": "bilinear", "3": "bicubic", "bilinear": "bilinear", "bicubic": "bicubic"}
 _IMAGENET = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD}
-_CROP = {"do_center_crop": True, "crop_size": 224}
+_CLIP = {
+    "do_center_crop": True,
+    "crop_size": 224,
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
 # What each of transformers' image processors does unless its file says otherwise.
 _PLAIN: dict[str, Any] = {"image_mean": HALF, "image_std": HALF, "resample": 3, "size": 224}
 _PROCESSORS: dict[str, dict[str, Any]] = {
-    "bit": _CROP | _IMAGENET | {"size": 256},
-    "clip": _CROP
-    | {
-        "image_mean": (0.48145466, 0.4578275, 0.40821073),
-        "image_std": (0.26862954, 0.26130258, 0.27577711),
-    },
-    "convnext": _IMAGENET | {"crop_pct": 0.875},
+    "bit": _CLIP,
+    "clip": _CLIP,
+    "convnext": {"size": 384, "crop_pct": 0.875},
+    "deit": {"size": 256, "do_center_crop": True, "crop_size": 224},
     "dinov3vit": _IMAGENET | {"resample": 2},
     "siglip": {},
     "vit": {"resample": 2},
@@ -48,8 +50,11 @@ def from_transformers(file: Mapping[str, Any], usual: str, image_size: Any) -> d
     named = file.get("image_processor_type") or file.get("feature_extractor_type") or usual
     kind = re.sub("(ImageProcessor|FeatureExtractor).*", "", named).lower()
     settings = _PLAIN | look_up("image processor", kind, _PROCESSORS)
-    if not file and kind != "bit":  # DINOv2's config has the size at which its training ended.
+    if not file and kind == "bit":  # DINOv2's config has the size at which its training ended.
+        settings |= _IMAGENET | {"size": 256}
+    elif not file:
         settings |= {"size": image_size, "crop_size": image_size}
+        settings |= _IMAGENET if kind == "convnext" else {}
     settings |= {key: value for key, value in file.items() if value is not None}
 
     given = settings["size"]
@@ -77,9 +82,9 @@ def from_transformers(file: Mapping[str, Any], usual: str, image_size: Any) -> d
     }
 
 
-def from_timm(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`settings` is the config's `pretrained_cfg`."""
-    size = _pair(settings.get("input_size", (3, 224, 224))[1:])
+def from_timm(settings: Mapping[str, Any], built_for: Any) -> dict[str, Any]:
+    """`settings` is the config's `pretrained_cfg`, and `built_for` its model's `img_size`."""
+    size = _pair(built_for or settings.get("input_size", (3, 224, 224))[1:])
     share = min(settings.get("crop_pct") or 0.875, 1)
     fits = {"center": "crop", "squash": "stretch"}
     return {

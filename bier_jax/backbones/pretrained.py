@@ -18,7 +18,12 @@ GOOGLENET_FILE = "googlenet-1378be20.pth"
 GOOGLENET_URL = f"https://download.pytorch.org/models/{GOOGLENET_FILE}"
 GOOGLENET_SHA256 = "1378be20a8e875cf1568b8a71654e704449655e34711a959a38b04fb34905cef"
 
-_WEIGHTS_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+_WEIGHTS_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _TORCH_SUFFIXES = (".pth", ".pt", ".bin")
 _DTYPES = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": jnp.bfloat16, "I64": "i8", "I32": "i4"}
 
@@ -54,17 +59,7 @@ class OnHub:
         return cls(name, cls(name, "").first(["config.json"]).parent.name)
 
     def first(self, choices: Sequence[str]) -> Path:
-        """The first of these files in the cache. Only if there is none is the hub asked."""
-        for choice in choices:
-            if path := hub.cached(self.name, choice, self.revision):
-                return path
-        errors = []
-        for choice in choices:
-            try:
-                return hub.download(self.name, choice, self.revision, wanted=_is_wanted)
-            except hub.NotFound as error:
-                errors.append(error)
-        raise errors[0]
+        return hub.fetch(self.name, choices, self.revision, wanted=_is_wanted)
 
 
 Checkpoint = Folder | OnHub

@@ -4,8 +4,9 @@ import flax.linen as nn
 from jax import Array
 from jax.typing import DTypeLike
 
-from bier_jax.backbones.layers import ConvNorm, max_pool
-from bier_jax.backbones.trunk import Trunk
+from bier_jax.backbones.kernels.max_pool import max_pool
+from bier_jax.backbones.layers import ConvNorm
+from bier_jax.backbones.trunk import Trunk, inherit
 
 
 class Stem(nn.Module):
@@ -52,8 +53,9 @@ class Stage(nn.Module):
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> Array:
         for index in range(self.depth):
-            stride = 1 if index else self.stride
-            unit = ResidualUnit(self.width, stride, self.expansion, self.dtype, name=f"unit{index}")
+            unit = inherit(
+                self, ResidualUnit, stride=1 if index else self.stride, name=f"unit{index}"
+            )
             x = unit(x, update_statistics)
         return x
 
@@ -69,9 +71,9 @@ class ResNet(Trunk):
 
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> list[Array]:
-        blocks = [self.block(0, Stem, self.stem)]
+        blocks = [self.block(0, Stem, width=self.stem)]
         expansion = self.expansion if self.bottleneck else 0
         for index, depth in enumerate(self.depths):
-            options = {"width": self.widths[index], "stride": 2 if index else 1}
-            blocks.append(self.block(index + 1, Stage, depth, **options, expansion=expansion))
+            options = {"depth": depth, "width": self.widths[index], "stride": 2 if index else 1}
+            blocks.append(self.block(index + 1, Stage, **options, expansion=expansion))
         return self.chain(blocks, x, update_statistics)

@@ -30,7 +30,7 @@ class SmallNet(Trunk):
 
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> list[Array]:
-        blocks = [self.block(i, _Stage, widths, i > 0) for i, widths in enumerate(self.stages)]
+        blocks = [self.block(i, _Stage, widths=w, shrink=i > 0) for i, w in enumerate(self.stages)]
         return self.chain(blocks, x, update_statistics)
 
 
@@ -49,5 +49,5 @@ class DrawingNet(Trunk):
     def __call__(self, x: Array, update_statistics: bool) -> list[Array]:
         blocks = [self.block(0, _GreyStem)]
         for index, widths in enumerate(((64, 64), (128, 128), (256,)), 1):
-            blocks.append(self.block(index, _Stage, widths, True))
+            blocks.append(self.block(index, _Stage, widths=widths, shrink=True))
         return self.chain(blocks, x, update_statistics)

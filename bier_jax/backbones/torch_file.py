@@ -1,14 +1,13 @@
 """Reads the state dict in a `torch.save` file without PyTorch and without running its code."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import os
 import pickle
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -89,36 +88,33 @@ def read_state_dict(
             f"{path} is in the tar format of early PyTorch, which is not read here. Open it with "
             "torch.load and save it again with torch.save, or give a hub name as the weights."
         )
-    opened = _open_archive if zipfile.is_zipfile(path) else _open_stream
-    with opened(path) as (tensors, read):
+    with path.open("rb") as file:
+        tensors, read = _open_archive(file) if zipfile.is_zipfile(path) else _open_stream(file)
         if not all(isinstance(tensor, _Tensor) for tensor in tensors.values()):
             raise ValueError("it is not a plain state dict")
         storage = functools.cache(read)
         return {name: at.take(storage(at.storage)) for name, at in tensors.items() if wanted(name)}
 
 
-@contextlib.contextmanager
-def _open_archive(path: Path) -> Iterator[_Contents]:
-    with zipfile.ZipFile(path) as archive:
-        root = archive.namelist()[0].partition("/")[0]
-        unpickler = _TensorUnpickler(archive.open(f"{root}/data.pkl"))
+def _open_archive(file: IO[bytes]) -> _Contents:
+    archive = zipfile.ZipFile(file)
+    root = archive.namelist()[0].partition("/")[0]
+    unpickler = _TensorUnpickler(archive.open(f"{root}/data.pkl"))
 
-        def read(key: str) -> np.ndarray:
-            return np.frombuffer(archive.read(f"{root}/data/{key}"), unpickler.storage_types[key])
+    def read(key: str) -> np.ndarray:
+        return np.frombuffer(archive.read(f"{root}/data/{key}"), unpickler.storage_types[key])
 
-        yield unpickler.load(), read
+    return unpickler.load(), read
 
 
-@contextlib.contextmanager
-def _open_stream(path: Path) -> Iterator[_Contents]:
-    with path.open("rb") as file:
-        for _ in ("magic number", "protocol version", "system description"):
-            _TensorUnpickler(file).load()
-        unpickler = _TensorUnpickler(file)
-        tensors, storages = unpickler.load(), {}
-        data = np.memmap(path, mode="r")
-        for key in _TensorUnpickler(file).load():
-            dtype, count = unpickler.storage_types[key], int.from_bytes(file.read(8), "little")
-            storages[key] = np.frombuffer(data, dtype, count, offset=file.tell())
-            file.seek(count * dtype.itemsize, os.SEEK_CUR)
-        yield tensors, storages.__getitem__
+def _open_stream(file: IO[bytes]) -> _Contents:
+    for _ in ("magic number", "protocol version", "system description"):
+        _TensorUnpickler(file).load()
+    unpickler = _TensorUnpickler(file)
+    tensors, storages = unpickler.load(), {}
+    data = np.memmap(file.name, mode="r")
+    for key in _TensorUnpickler(file).load():
+        dtype, count = unpickler.storage_types[key], int.from_bytes(file.read(8), "little")
+        storages[key] = np.frombuffer(data, dtype, count, offset=file.tell())
+        file.seek(count * dtype.itemsize, os.SEEK_CUR)
+    return tensors, storages.__getitem__

@@ -1,5 +1,6 @@
 """What the built-in trunks share: numbered blocks, of which the first few may be frozen."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,13 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
+
+
+def inherit(parent: nn.Module, module: type[nn.Module], **options: Any) -> Any:
+    """`module(**options)`, which takes from `parent` each other field that both have."""
+    ours, theirs = ({f.name for f in dataclasses.fields(kind)} for kind in (parent, module))
+    shared = {name: getattr(parent, name) for name in (ours & theirs) - {"name", "parent"}}
+    return module(**shared | options)
 
 
 class Trunk(nn.Module):
@@ -26,10 +34,10 @@ class Trunk(nn.Module):
     tune_from: int = 0
 
     @nn.nowrap
-    def block(self, index: int, module: type[nn.Module], /, *args: Any, **kwargs: Any) -> Any:
-        """Block number `index`, which is `module(*args, **kwargs)`."""
+    def block(self, index: int, module: type[nn.Module], /, **options: Any) -> Any:
+        """Block number `index`. It inherits the trunk's fields, apart from `options`."""
         make: Any = nn.remat(module, static_argnums=(2,)) if self.remat else module
-        return make(*args, **kwargs, dtype=self.dtype, name=f"block{index}")
+        return inherit(self, make, **options, name=f"block{index}")
 
     @nn.nowrap
     def chain(

@@ -19,7 +19,7 @@ from bier_jax.backbones.dense import (
 from bier_jax.backbones.kernels.attention import attend, padded
 from bier_jax.backbones.pooling import Output
 from bier_jax.backbones.positions import Rotation
-from bier_jax.backbones.trunk import Trunk
+from bier_jax.backbones.trunk import Trunk, inherit
 
 
 class PatchEmbedding(nn.Module):
@@ -28,10 +28,11 @@ class PatchEmbedding(nn.Module):
     width: int
     patch: int
     dtype: DTypeLike
-    class_token: bool = True
-    registers: int = 0
-    add_positions: bool = True
-    norm_epsilon: float = 0  # With 0 there is no norm.
+    class_token: bool
+    registers: int
+    rotary_base: float
+    first_norm: bool
+    epsilon: float
 
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> Array:
@@ -44,12 +45,12 @@ class PatchEmbedding(nn.Module):
         x = nn.Dense(self.width, dtype=self.dtype, kernel_init=INITIAL, name="projection")(x)
         first = int(self.class_token)
         x = jnp.concatenate([learnt("class_token", 1), x], axis=1) if first else x
-        if self.add_positions:
+        if not self.rotary_base:
             x += learnt("positions", x.shape[1])
         if self.registers:
             registers = learnt("registers", self.registers)
             x = jnp.concatenate([x[:, :first], registers, x[:, first:]], axis=1)
-        return nn.LayerNorm(self.norm_epsilon, name="norm")(x) if self.norm_epsilon else x
+        return nn.LayerNorm(self.epsilon, name="norm")(x) if self.first_norm else x
 
 
 class AttentionPooling(nn.Module):
@@ -110,9 +111,7 @@ class Layer(nn.Module):
     def setup(self) -> None:
         # These are called on the last layer alone, so only it has their parameters.
         self.final_norm = nn.LayerNorm(self.epsilon)
-        self.head = AttentionPooling(
-            self.heads, self.hidden, self.epsilon, activation=self.activation, dtype=self.dtype
-        )
+        self.head = inherit(self, AttentionPooling)
         self.output = nn.Dense(self.projection, use_bias=False, kernel_init=INITIAL)
 
     def normalise(self, x: Array, batch: int) -> Array:
@@ -180,17 +179,7 @@ class VisionTransformer(Trunk):
     @nn.compact
     def __call__(self, x: Array, update_statistics: bool) -> list[Output]:
         check_size(x, self.patch)
-        embedding = self.block(
-            0,
-            PatchEmbedding,
-            width=self.width,
-            patch=self.patch,
-            class_token=self.class_token,
-            registers=self.registers,
-            add_positions=not self.rotary_base,
-            norm_epsilon=self.epsilon if self.first_norm else 0,
-        )
-        (first,) = self.chain([embedding], x, False)
+        (first,) = self.chain([self.block(0, PatchEmbedding)], x, False)
         tokens, prefix = padded(first, self.dtype), self.class_token + self.registers
         grid = (x.shape[1] // self.patch, x.shape[2] // self.patch)
         # That spares most of the last layer.
@@ -203,12 +192,7 @@ class VisionTransformer(Trunk):
                 length=first.shape[1],
                 heads=self.heads or self.width // 64,
                 hidden=self.hidden or 4 * self.width,
-                epsilon=self.epsilon,
-                activation=self.activation,
-                gated=self.gated,
-                layer_scale=self.layer_scale,
                 rotation=Rotation(self.rotary_base, grid, prefix) if self.rotary_base else None,
-                projection=self.projection,
                 class_token_only=skips_patches and index == self.depth,
             )
             for index in range(1, self.depth + 1)

@@ -4,11 +4,13 @@ import contextlib
 import hashlib
 import http.server
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from huggingface_hub import constants
 
+from bier_jax.backbones import hub as downloads
 from bier_jax.backbones import pretrained
 from bier_jax.backbones.description import describe
 from bier_jax.errors import UserError
@@ -29,6 +31,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
         server.paths.append(self.path)
         if server.status or "absent" in self.path or not file.is_file():
             self.send_response(server.status or 404)
+            if not server.status and "absent" not in self.path:
+                self.send_header("X-Error-Code", "EntryNotFound")
+                self.send_header("X-Repo-Commit", COMMIT)
             self.end_headers()
             return b""
         body, span = file.read_bytes(), server.honours_ranges and self.headers["Range"]
@@ -89,6 +94,45 @@ def test_only_the_image_tower_is_kept_and_then_no_server_is_needed(honours_range
     assert not hub.paths
     assert stored_bytes(tmp_path / "cache") + stored_bytes(tmp_path / "hub") < small
     assert (hub.sent < small) == honours_ranges
+
+
+def test_a_model_without_a_processor_file_also_needs_no_server_again(hub):
+    oracle.write("resnet", hub.folder)
+    (hub.folder / "preprocessor_config.json").unlink()
+    description = describe("owner/model")
+    hub.paths.clear()
+
+    assert describe("owner/model") == description
+    assert not hub.paths
+
+
+def test_two_downloads_at_once_fetch_the_tower_once(hub, monkeypatch):
+    _, net, _ = oracle.write("siglip", hub.folder)
+    both_began, stream = threading.Barrier(2, timeout=60), downloads._stream
+
+    def in_step(url, start, stop):
+        if start == 8:
+            both_began.wait()
+        return stream(url, start, stop)
+
+    monkeypatch.setattr(downloads, "_stream", in_step)
+    with ThreadPoolExecutor() as pool:
+        found = list(pool.map(pretrained.read_weights, ["owner/model"] * 2, [COMMIT] * 2))
+
+    name = "vision_model.head.probe"
+    np.testing.assert_array_equal([tensors[name] for tensors in found], [net.tensors[name]] * 2)
+    assert len(hub.paths) == 2 * 2 + 1  # Each reads the header, in two parts.
+
+
+def test_a_built_in_name_needs_only_its_weights_in_the_cache(hub, tmp_path):
+    description = describe("facebook/dinov2-small")
+    snapshot = tmp_path / "hub/models--facebook--dinov2-small/snapshots" / description.revision
+    _, net, _ = oracle.write("dinov2", snapshot)
+
+    found = pretrained.read_weights(description.published_as, description.revision)
+
+    assert found.keys() == net.tensors.keys()
+    assert not hub.paths
 
 
 def test_a_model_with_one_tower_is_fetched_at_its_revision_into_the_hubs_cache(hub, tmp_path):

@@ -17,6 +17,15 @@ from tests.backbones import oracle
 from tests.backbones.oracle import PIXELS
 
 
+@pytest.fixture(autouse=True)
+def _compile_hastily():
+    """Optimising these tiny models would take most of the time."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 def load(description, pooling=("auto",), weights="", size=(16, 8), **options):
     backbone = build_backbone(description, pooling=pooling, **options)
     key = jax.random.key(0)
@@ -150,13 +159,22 @@ def test_a_folders_description_is_stored_without_its_path(tmp_path):
             {"image_processor_type": "ViTImageProcessorFast"},
             (224, 224, 224, 224, "stretch", "bilinear"),
         ),
+        (
+            "vit",
+            {"feature_extractor_type": "DeiTFeatureExtractor"},
+            (224, 224, 256, 256, "stretch", "bicubic"),
+        ),
+        ("dinov2", {"do_resize": True}, (224, 224, 224, 224, "crop", "bicubic")),
+        ("resnet", {"do_resize": True}, (384, 384, 384, 384, "stretch", "bicubic")),
+        ("resnet", None, (224, 224, 256, 256, "crop", "bicubic")),
+        ("dinov2", None, (224, 224, 256, 256, "crop", "bicubic")),
         ("resnet", {"size": 224, "crop_pct": 0.875}, (224, 224, 256, 256, "crop", "bicubic")),
         ("resnet", {"size": {"shortest_edge": 384}}, (384, 384, 384, 384, "stretch", "bicubic")),
     ],
 )
 def test_preprocessing_follows_the_image_processor(name, processor, expected, tmp_path):
     _, net, _ = oracle.write(name, tmp_path)
-    found = describe(net.save(tmp_path, oracle.MODELS[name][1], processor))
+    found = describe(net.save(tmp_path / "other", oracle.MODELS[name][1], processor))
     assert (*found.size, *found.resize, found.fit, found.resample) == expected
 
 
@@ -189,3 +207,54 @@ def test_what_is_not_computed_is_refused_by_name(config, named, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match=f"{named}.* families are SigLIP"):
         describe(str(tmp_path))
+
+
+def test_timms_heads_follow_the_name_and_are_never_guessed_for_another_width(tmp_path):
+    def heads(name, width):
+        net = oracle.write("timm_registers", tmp_path)[1]
+        net.tensors["norm.weight"] = np.ones(width, np.float32)
+        return describe(net.save(tmp_path, {"architecture": name})).architecture["heads"]
+
+    assert heads("vit_giant_patch14_224", 1408) == 16
+    assert heads("vit_giant_patch14_reg4_dinov2", 1536) == 24
+    assert heads("vit_base_patch16_plus_240", 896) == 14
+    with pytest.raises(UserError, match="width of 1536 and no num_heads"):
+        heads("vit_giant_patch14_224", 1536)
+
+
+def test_a_timm_model_of_fixed_size_gets_the_size_that_it_was_built_for(tmp_path):
+    _, net, _ = oracle.write("timm_registers", tmp_path)
+    config = {
+        "architecture": "vit_small_patch14_reg4_dinov2",
+        "model_args": {"num_heads": 2, "img_size": 16},
+        "pretrained_cfg": {"input_size": [3, 518, 518], "fixed_input_size": True},
+    }
+    assert describe(net.save(tmp_path, config)).size == (16, 16)
+
+
+def test_an_early_clip_configs_second_tower_replaces_the_first_whole(tmp_path):
+    _, net, expected = oracle.write("clip", tmp_path)
+    config = {
+        "model_type": "clip",
+        "vision_config": {"hidden_act": "gelu"},
+        "vision_config_dict": {"num_attention_heads": 2},
+    }
+    assert_close(features(describe(net.save(tmp_path, config)))[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("tower", "mean", "named"),
+    [
+        ({"hidden_act": "gelu"}, 0.4, "activation=gelu"),
+        ({"num_attention_heads": 4}, 0.4, "heads=4"),
+        ({}, 0.5, "mean="),
+    ],
+)
+def test_weights_that_fit_but_were_made_for_another_computation_are_refused(
+    tower, mean, named, tmp_path
+):
+    folder, net, _ = oracle.write("clip", tmp_path / "one")
+    config = {"model_type": "clip", "vision_config": {"num_attention_heads": 2} | tower}
+    other = net.save(tmp_path / "other", config, {"image_mean": mean, "image_std": 0.3})
+    with pytest.raises(UserError, match=f"need {named}.* as the backbone"):
+        load(describe(folder), weights=other)

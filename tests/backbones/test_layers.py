@@ -4,7 +4,8 @@ import pytest
 
 from bier_jax.backbones import layers
 from bier_jax.backbones.kernels import max_pool as max_pool_module
-from bier_jax.backbones.layers import ConvNorm, max_pool
+from bier_jax.backbones.kernels.max_pool import max_pool
+from bier_jax.backbones.layers import ConvNorm
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])

@@ -1,6 +1,5 @@
 """Two-dimensional convolution, in the form that each platform runs fastest."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -21,7 +20,7 @@ def convolve(x: Array, kernel: Array, stride: int) -> Array:
         return winograd_convolve(x, kernel)
     if platform == "cpu":
         return direct_with_matrix_gradients(x, kernel, stride)
-    if platform == "gpu" and is_stem(kernel, stride):
+    if platform == "gpu" and stride == 2 and kernel.shape[:3] == (7, 7, 3):
         return over_pixel_blocks(x, kernel)
     return direct(x, kernel, stride)
 
@@ -32,16 +31,12 @@ def _winograd_pays(x: Array) -> bool:
     return x.dtype == jnp.float32 and channels >= 32 and batch * height * width >= 8 * TILE**2
 
 
-def is_stem(kernel: Array, stride: int) -> bool:
-    return stride == 2 and kernel.shape[:3] == (7, 7, 3)
-
-
-def direct(x: Array, kernel: Array, stride: int, padding: Sequence[int] | None = None) -> Array:
-    """XLA's own convolution. `padding` is (before, after)."""
-    before, after = padding or (len(kernel) // 2,) * 2
-    layouts = ("NHWC", "HWIO", "NHWC")
+def direct(x: Array, kernel: Array, stride: int, padding: tuple[int, int] | None = None) -> Array:
+    """XLA's own, in groups if `kernel` has fewer channels than `x`. Padding is (before, after)."""
+    sides = [padding or (len(kernel) // 2, len(kernel) // 2)] * 2
+    layouts, groups = ("NHWC", "HWIO", "NHWC"), x.shape[-1] // kernel.shape[2]
     return lax.conv_general_dilated(
-        x, kernel, (stride, stride), [(before, after)] * 2, dimension_numbers=layouts
+        x, kernel, (stride, stride), sides, dimension_numbers=layouts, feature_group_count=groups
     )
 
 
@@ -88,12 +83,7 @@ def over_pixel_blocks(x: Array, kernel: Array) -> Array:
 
 def depthwise(x: Array, kernel: Array) -> Array:
     """Convolves each channel of `x` with its own (size, size, 1, channels) `kernel`."""
-    if target_platform(x) == "cpu":
-        return _sum_of_shifts(x, kernel)
-    padding, layouts = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(
-        x, kernel, (1, 1), padding, dimension_numbers=layouts, feature_group_count=x.shape[-1]
-    )
+    return _sum_of_shifts(x, kernel) if target_platform(x) == "cpu" else direct(x, kernel, 1)
 
 
 def _pad(x: Array, size: int) -> Array:
