@@ -18,12 +18,7 @@ FINE_TUNED = {
     "train.steps": 500,
     "train.refit": "training",
 }
-RESNET = {
-    "augment.min_area": 0.7,
-    "head.again_pooling": ("gem@3", "gem@2"),
-    "head.again_group_sizes": (32, 480),
-    "loss.name": "proxy_anchor",
-}
+RESNET = {"augment.min_area": 0.7, "loss.name": "proxy_anchor"}
 
 
 def get_config(recipe: str = "fine-tuned") -> ConfigDict:

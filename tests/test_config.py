@@ -62,6 +62,13 @@ def test_a_loss_option_that_is_deleted_stays_so():
     assert not validated(config).loss.options.to_dict()
 
 
+def test_a_recipes_last_head_follows_too():
+    last = {"head.again_pooling": "gem@3", "head.again_group_sizes": "32,480", "model.learners": 2}
+    recipe = default_config({"head.shrinkages": 0.5, "head.whiten_again": True, **last})
+    head = validated(with_changes(recipe, {"model.width": 256, "model.backbone": "small"})).head
+    assert (head.again_group_sizes, head.again_pooling) == ((16, 240), ())
+
+
 def test_an_assignment_is_a_change_like_any_other():
     config = load_config("configs/cars_cpu.py")
     config.model.width, config.model.backbone = 256, "resnet18"
@@ -76,7 +83,7 @@ def test_what_the_user_gave_outlasts_later_changes():
 
 def test_a_recipes_settings_give_way_where_they_no_longer_apply():
     config = validated(load_config("configs/cars.py", {"model.frozen": True}))
-    assert (config.head.whiten_again, config.head.again_pooling) == (False, ())
+    assert (config.head.whiten_again, config.augment.min_area) == (False, 1)
     assert not validated(default_config({"augment.turned_classes": True})).augment.flip
 
 

@@ -85,11 +85,11 @@ class RunFolder:
         version = stored.pop("format_version")
         check_format_version(version, FORMAT_VERSION, self._record)
         settings = DEFAULTS | flatten(stored.pop("config"))  # A newer key has its default.
-        if version == 1:  # Then, these did not follow the backbone.
+        if version == 1:  # Where these are now left unset, such a run keeps its own.
             usual = [
                 key for key, old in _IMAGE_DEFAULTS_OF_VERSION_1.items() if settings[key] == old
             ]
-            stored |= {"automatic": [*usual, *POOLINGS], "probe": []}
+            stored |= {"automatic": [*usual, *POOLINGS, "head.again_group_sizes"], "probe": []}
         return Record(settings, **stored)
 
     def history(self) -> list[dict[str, Any]]:
