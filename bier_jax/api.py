@@ -95,7 +95,10 @@ def embed(embedder: "Embedder", paths: Sequence[str], out: PathLike) -> dict[str
     from bier_jax.runs.inputs import list_inputs
 
     check_output(out, "embeddings")
-    found, broken = embedder.embed_records(list_inputs(paths))
+    records = list_inputs(paths)
+    if os.path.realpath(out) in map(os.path.realpath, paths[:1]):
+        raise UserError(f"{out} is the input, which would be lost. Give another --out.")
+    found, broken = embedder.embed_records(records)
     save_embeddings(out, found)
     return {"images": len(found.vectors), "width": embedder.width, "broken": len(broken)}
 

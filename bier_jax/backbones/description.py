@@ -104,11 +104,11 @@ def _published(name: str, on_hub: str) -> Description:
     return Description(name, family, table[on_hub], pretrained=True, **fields)
 
 
-_BUILT_IN = {name: _published(name, name) for name in (*_RESNETS, *_VITS)}
-_BUILT_IN |= {name: _published(name, f"timm/{name}.{tag}_in1k") for name, tag in _TAGS.items()}
-_BUILT_IN |= {name: Description(name, name, mean=HALF, std=HALF) for name in ("small", "drawings")}
+BUILT_IN = {name: _published(name, name) for name in (*_RESNETS, *_VITS)}
+BUILT_IN |= {name: _published(name, f"timm/{name}.{tag}_in1k") for name, tag in _TAGS.items()}
+BUILT_IN |= {name: Description(name, name, mean=HALF, std=HALF) for name in ("small", "drawings")}
 # torchvision's `transform_input` turns ImageNet's normalisation into this one.
-_BUILT_IN["googlenet"] = Description(
+BUILT_IN["googlenet"] = Description(
     "googlenet", "googlenet", mean=HALF, std=HALF, pretrained=True, published_as=GOOGLENET_FILE
 )
 
@@ -128,7 +128,7 @@ def describe(name: str) -> Description:
 
     A hub name that is not built in is downloaded, once, since its tensors give its sizes.
     """
-    known = _BUILT_IN | {key: description for key, (description, _) in registered.items()}
+    known = BUILT_IN | {key: description for key, (description, _) in registered.items()}
     if name in known:
         return known[name]
     if is_hub_name(name):
@@ -173,4 +173,4 @@ def check_weights(description: Description, weights: str) -> None:
 
 def released(name: str, mean: Sequence[float], std: Sequence[float]) -> Description:
     """The backbone of a model file of format 1 or 2, which stores only these three."""
-    return with_statistics(_BUILT_IN.get(name, Description(name, REGISTERED)), mean, std)
+    return with_statistics(BUILT_IN.get(name, Description(name, REGISTERED)), mean, std)

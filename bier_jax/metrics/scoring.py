@@ -41,6 +41,8 @@ def score(
     if gallery is not None:
         check_same_model(queries.model_id, gallery.model_id)
     task = make_task(queries, gallery)
+    if task.gallery_classes[0] == task.gallery_classes[-1]:
+        raise UserError("All that is searched is of one class, so any vectors would score 100%.")
     metrics: Metrics = task_metrics(task, **options)
     if per_learner and queries.group_sizes:
         # Without `ks` holding 1, the ensemble's Recall@1 is not known yet.

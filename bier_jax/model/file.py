@@ -13,7 +13,7 @@ from flax.errors import FlaxError
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bier_jax import files
-from bier_jax.backbones.description import Description, describe, released
+from bier_jax.backbones.description import BUILT_IN, Description, describe, released
 from bier_jax.errors import UserError, check_format_version
 from bier_jax.model.extractor import (
     NAMING_KEYS,
@@ -52,7 +52,7 @@ def open_model(source: files.PathLike) -> tuple[Model, list[str]]:
             return _read(folder, record)
     name, place = os.fspath(source), epath.Path(source)
     # A mistyped `runs/NAME` must not be sent to the hub as the name of a model.
-    is_path = place.exists() or ("/" in name and place.parent.exists())
+    is_path = place.exists() or ("/" in name and name not in BUILT_IN and place.parent.exists())
     if is_path and (not (place / "config.json").exists() or _record(place)):
         raise UserError(f"{source} holds no model. {_WHAT_TO_GIVE}")
     try:

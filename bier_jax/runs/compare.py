@@ -12,7 +12,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bier_jax import __version__, files, mesh
-from bier_jax.config import validated, with_changes
+from bier_jax.config import SETTINGS, settings_of, validated, with_changes
 from bier_jax.errors import Diverged, UserError
 from bier_jax.metrics.scoring import Metrics
 from bier_jax.model.model import digest
@@ -92,7 +92,9 @@ def compare(
         name: [with_changes(base, point | changes) for point in points]
         for name, changes in variants.items()
     }
-    for configs in candidates.values():
+    every = [config for configs in candidates.values() for config in configs]
+    for name, configs in candidates.items():
+        configs[:] = [with_changes(c, _for_others_only(c, every) | variants[name]) for c in configs]
         for config in configs:
             trials.plan(config)
     rows: list[dict[str, Any]] = []
@@ -114,6 +116,16 @@ def compare(
             rows.append({"name": name, **row, "tuned": tuned, "tuning": tried if tuning else []})
         files.write_json(folder / "comparison.json", rows)
     return rows
+
+
+def _for_others_only(config: ConfigDict, every: Sequence[ConfigDict]) -> Changes:
+    """Unsets the shared settings that apply to some of the variants, and not to this one."""
+    own = settings_of(config)
+    return {
+        key: setting.idle
+        for key, setting in SETTINGS.items()
+        if setting.unmet(own) and not all(setting.unmet(settings_of(other)) for other in every)
+    }
 
 
 def _tuning_score(trials: _Trials, config: ConfigDict, folds: int) -> float:

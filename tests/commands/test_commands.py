@@ -267,6 +267,7 @@ def test_the_cache_can_be_found_and_cleared(bier, tmp_path, monkeypatch):
         ("embed --model={run} --out=photo.jpg .", ".npz"),
         ("embed --model={run} --learners=4 --out=x.npz .", "3 learner"),
         ("evaluate --embeddings=unlabelled.npz", "no labels"),
+        ("evaluate --embeddings=one_class.npz", "one class"),
         ("report nowhere", "nowhere"),
     ],
 )
@@ -275,4 +276,5 @@ def test_a_mistake_ends_with_status_2_and_its_cause(
 ):
     monkeypatch.chdir(tmp_path)
     np.savez("unlabelled.npz", embeddings=np.eye(3))
+    np.savez("one_class.npz", embeddings=np.eye(3), labels=["holiday"] * 3)
     assert message in bier(*words.format(run=finished_run).split(), status=2)

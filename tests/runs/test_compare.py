@@ -48,3 +48,11 @@ def test_checkpoints_in_folders_of_the_same_name_are_told_apart(bier, photos, tm
     flags = tiny.flags(photos, tmp_path / "compared", {"train.steps": 0})
     rows = bier("compare", *flags, f"--grid=model.backbone={first},{second}", "--seeds=1", "--json")
     assert json.loads(rows)[1]["difference"]["map@r"]["mean"] != 0
+
+
+def test_a_shared_setting_need_only_apply_to_some_variant(bier, photos, tmp_path):
+    flags = tiny.flags(photos, tmp_path, {"model.frozen": True, "train.steps": 1})
+    command = ["compare", *flags, "--seeds=1", "--json", "--tune=diversity.lambda_div=0.1,1"]
+    assert "lambda_div has no effect" in bier(*command, "--variant=plain", status=2)
+    rows = bier(*command, "--variant=plain", "--variant=spread diversity.auxiliary=activation")
+    assert [row["name"] for row in json.loads(rows)] == ["plain", "spread"]

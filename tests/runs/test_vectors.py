@@ -117,3 +117,11 @@ def test_a_file_that_cannot_be_trained_on_is_explained(tmp_path, arrays, changes
     np.savez(tmp_path / "v.npz", **{"embeddings": signal_under_noise(0), "labels": LABELS} | arrays)
     with pytest.raises(UserError, match=cause):
         tiny.train(tmp_path / "v.npz", tmp_path / "run", changes)
+
+
+def test_mapped_vectors_never_replace_their_input(bier, run, tmp_path):
+    file = tmp_path / "features.npz"
+    np.savez(file, embeddings=signal_under_noise(1), model_id="theirs", format_version=2)
+    before = file.read_bytes()
+    assert "would be lost" in bier("embed", f"--model={run}", f"--out={file}", file, status=2)
+    assert file.read_bytes() == before
