@@ -95,6 +95,8 @@ class Embedder:
         check_output(out, format)
         model, extractor = self.model, self.model.extractor
         notes = {key: str(value) for key, value in extractor.preprocessing.items()}
+        if not isinstance(extractor, VectorExtractor):
+            notes["resample"] = extractor.backbone.resample
         export(
             lambda inputs: model.project(model.head, extractor.features(model.variables, inputs)),
             extractor.inputs,

@@ -14,6 +14,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="bier-tests-")
     os.environ["BIER_CACHE"] = _cache.name
 os.environ["JAX_PLATFORMS"] = "cpu"
+# The tests' programs are tiny, so compiling them well costs more than running them.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # A background job inherits these as ignored, and so would the processes that tests signal.
 signal.signal(signal.SIGINT, signal.default_int_handler)

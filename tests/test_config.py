@@ -41,7 +41,7 @@ def test_width_learners_and_backbone_each_change_alone(name, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("name", "family", "change", "sizes"),
     [
-        ("cars.py", "dinov2", {"model.width": 256, "data.validation_share": 0}, (16, 240)),
+        ("cars.py", "dinov2", {"model.width": 256, "data.validation_share": 0}, (32, 224)),
         ("cars.py:a-bier", "timm_convnext", {"model.learners": 1}, (512,)),
         ("omniglot.py", "siglip", {"model.learners": 1}, (512,)),
     ],

@@ -83,7 +83,7 @@ def test_a_runs_own_files_are_kept_and_a_users_gallery_may_lie_beside_them(
     for name in ("embeddings.npz", "gallery.npz"):
         save_embeddings(tmp_path / name, VECTORS)
         check_output(tmp_path / name, "embeddings")
-    record = {"format_version": 1, "config": {}, "data_id": "", "steps": 1}
+    record = {"format_version": 1, "config": {}, "data_id": "", "weights_id": "", "steps": 1}
     (tmp_path / "config.json").write_text(json.dumps(record))
     results = {"queries": 5, "queries_without_match": 1, "data": {"test_images": 6}}
     results["data"]["test_images"] += 4 * separate_gallery

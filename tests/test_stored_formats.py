@@ -32,7 +32,12 @@ ADDED = {
         "model.turn_per_learner": True,
         "head.whiten_again": True,
     },
-    "version-3": {"image.resize": "12x10", "image.size": "10x8", "image.fit": "stretch"},
+    "version-3": {
+        "image.resize": "12x10",
+        "image.size": "10x8",
+        "image.fit": "stretch",
+        "head.shrinkages": "",
+    },
 }
 
 

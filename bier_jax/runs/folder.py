@@ -25,6 +25,7 @@ _MAY_CHANGE = {
 }
 _SIDES = ("embeddings.npz", "gallery.npz")
 _OUTPUTS = ("model", "checkpoints", "results.json", "metrics.jsonl", "report.html", *_SIDES)
+_ALWAYS_RECORDED = {"format_version", "config", "data_id", "weights_id", "steps"}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
 _IMAGE_DEFAULTS_OF_VERSION_1 = {"image.resize": 256, "image.size": 224, "image.fit": "crop"}
 
@@ -80,7 +81,7 @@ class RunFolder:
 
     def record(self) -> Record:
         stored = self._parse(self._record)
-        if not isinstance(stored, dict) or not {"format_version", "data_id"} <= stored.keys():
+        if not isinstance(stored, dict) or not stored.keys() >= _ALWAYS_RECORDED:
             raise UserError(f"{self._record} is not a run's config. Choose another folder.")
         version = stored.pop("format_version")
         check_format_version(version, FORMAT_VERSION, self._record)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from bier_jax.backbones.kernels import attention
-from bier_jax.backbones.vit import PatchEmbedding, VisionTransformer
+from bier_jax.backbones.vit import VisionTransformer
 
 PLAIN_ATTENTION = jax.nn.dot_product_attention
 
@@ -31,7 +31,10 @@ def textbook_transformer(params, images):
     def dense(weights, x):
         return x @ weights["kernel"] + weights["bias"]
 
-    x = PatchEmbedding(128, 8, jnp.float32).apply({"params": params["block0"]}, images, False)
+    first = params["block0"]
+    patches = images.reshape(2, 2, 8, 2, 8, 3).swapaxes(2, 3).reshape(2, 4, -1)
+    class_token = jnp.broadcast_to(first["class_token"], (2, 1, 128))
+    x = jnp.concatenate([class_token, dense(first["projection"], patches)], 1) + first["positions"]
     for layer in (params["block1"], params["block2"]):
         heads = dense(layer["qkv"], norm(layer["norm1"], x)).reshape(*x.shape[:2], 6, 64)
         mixed = PLAIN_ATTENTION(*jnp.split(heads, 3, axis=2)).reshape(x.shape)

@@ -17,15 +17,6 @@ from tests.backbones import oracle
 from tests.backbones.oracle import PIXELS
 
 
-@pytest.fixture(autouse=True)
-def _compile_hastily():
-    """Optimising these tiny models would take most of the time."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 def load(description, pooling=("auto",), weights="", size=(16, 8), **options):
     backbone = build_backbone(description, pooling=pooling, **options)
     key = jax.random.key(0)

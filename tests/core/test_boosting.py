@@ -82,7 +82,7 @@ def test_awkward_batches_give_finite_losses_and_gradients(name, rule):
     x = batch(4)
     separated = np.tile(np.eye(2)[LABELS % 2], 5)[:, :9] + 0.01
     cases = [
-        (x, np.arange(8)),
+        (x, np.arange(8) % (8 if proxies_for(name) is None else len(PROXIES))),
         (x, np.zeros(8, int)),
         (np.ones_like(x), LABELS),
         (x * (np.arange(8) > 1)[:, None], LABELS),

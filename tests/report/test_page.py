@@ -58,7 +58,7 @@ def write_images(root):
 
 def write_run(folder, data, results, queries, **config):
     record = {"config": {"seed": 0, "data": data, **config}, "versions": {"jax": "0.10.2"}}
-    record |= {"format_version": 1, "data_id": "", "steps": 3}
+    record |= {"format_version": 1, "data_id": "", "weights_id": "", "steps": 3}
     save_embeddings(folder / "embeddings.npz", queries)
     (folder / "config.json").write_text(json.dumps(record))
     (folder / "results.json").write_text(json.dumps(results))

@@ -9,7 +9,7 @@ import bier_jax
 from bier_jax import UserError, files
 from bier_jax.runs import lock
 from bier_jax.training import loop
-from bier_jax.training.judge import Candidate, choose
+from bier_jax.training.judge import Candidate, Judge, choose
 from tests import tiny
 
 FROZEN = {"model.frozen": True, "head.shrinkages": "0.1,0.5"}
@@ -80,15 +80,21 @@ def test_a_finished_run_does_nothing_even_if_its_data_has_moved(photos, run, tmp
     ]
 
 
-def test_an_extension_that_finds_nothing_better_refits_the_same_model(photos, tmp_path):
-    """At this rate the head only gets worse, so the start is kept both times."""
-    changes = FROZEN | {"train.refit": "training", "optimizer.head_learning_rate": 3}
-    models = []
+def test_an_extension_that_finds_nothing_better_refits_the_same_model(
+    photos, tmp_path, monkeypatch
+):
+    def peaking_at_step_8(judge, candidate, **options):
+        found = validated(judge, candidate, **options)
+        found.validation["map@r"] = float(candidate.step == 8)
+        return found
+
+    validated, models = Judge.validated, []
+    monkeypatch.setattr(Judge, "validated", peaking_at_step_8)
     for steps in (12, 16):
-        assert tiny.train(photos, tmp_path, changes | {"train.steps": steps})["best_step"] == 0
+        tiny.train(photos, tmp_path, FROZEN | {"train.refit": "training", "train.steps": steps})
         models.append(bier_jax.load(tmp_path).model_id)
     assert models[0] == models[1]
-    assert [row["step"] for row in tiny.metrics(tmp_path)] == list(range(16 + 1))
+    assert [row["step"] for row in tiny.metrics(tmp_path)] == list(range(16 + 8 + 1))
 
 
 def test_a_run_that_saved_nothing_does_not_claim_its_folder(photos, run):
