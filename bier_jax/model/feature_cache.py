@@ -13,7 +13,7 @@ from bier_jax.model.model import digest
 
 logger = logging.getLogger(__name__)
 
-_IMAGES_PER_FILE = 1024  # A killed run loses at most this many images' work.
+_IMAGES_PER_FILE = 2048  # A killed run loses at most this many images' work.
 
 
 def cached_features(
