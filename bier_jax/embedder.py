@@ -15,6 +15,7 @@ from bier_jax import files, mesh
 from bier_jax.config import reads_vectors
 from bier_jax.data.batches import decode_batches, map_ahead
 from bier_jax.data.decode import Geometry, decode, is_one_image
+from bier_jax.data.duplicates import copies_grouped
 from bier_jax.data.records import Records
 from bier_jax.data.vectors import Vectors, split_words, vectors_of
 from bier_jax.errors import UserError
@@ -23,6 +24,7 @@ from bier_jax.metrics.embeddings import Embeddings, load_embeddings
 from bier_jax.metrics.scoring import keep_learners
 from bier_jax.model.extractor import VectorExtractor
 from bier_jax.model.file import open_model
+from bier_jax.model.model import digest
 from bier_jax.model.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -64,15 +66,17 @@ class Embedder:
         """The vectors of every readable image, and what is wrong with each of the others."""
         vectors = np.empty((len(records), self.width), np.float32)
         broken: dict[int, str] = {}
+        keys: list[str] = []
         done = 0
         with tqdm(total=len(records), desc="Embedding", unit="image", disable=None, delay=1) as bar:
-            for batch in self._vectors(self._readable(records, broken)):
+            for batch in self._vectors(self._readable(records, broken, keys)):
                 vectors[done : done + len(batch)] = batch
                 done += len(batch)
                 bar.update(len(batch))
         if not done:
             raise UserError("None of the images can be read.")
         kept = records.take(np.delete(np.arange(len(records)), list(broken)))
+        kept = copies_grouped(kept, np.array(keys)) if keys else kept
         origin = {"model_id": self.model_id, "group_sizes": self.group_sizes}
         return Embeddings.of(kept, vectors[:done], split=split_words(kept.roles), **origin), broken
 
@@ -105,8 +109,10 @@ class Embedder:
             metadata={"model_id": self.model_id, **notes},
         )
 
-    def _readable(self, records: Records, broken: dict[int, str]) -> Iterator[np.ndarray]:
-        """The model's inputs. What cannot be read goes into `broken`."""
+    def _readable(
+        self, records: Records, broken: dict[int, str], keys: list[str]
+    ) -> Iterator[np.ndarray]:
+        """The model's inputs. `broken` gets what cannot be read, and `keys` each image's digest."""
         extractor, archive = self.model.extractor, records.archive
         if isinstance(extractor, VectorExtractor):
             if not isinstance(archive, Vectors):
@@ -123,6 +129,7 @@ class Embedder:
             for fault in faults.values():
                 logger.warning("Skipped: %s", fault)
             broken.update(faults)
+            keys.extend(map(digest, pixels))
             yield pixels
 
     def _decoded(self, images: Iterable[Any], geometry: Geometry) -> Iterator[np.ndarray]:

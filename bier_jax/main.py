@@ -58,7 +58,8 @@ def execute(argv: Sequence[str]) -> int:
         args = parse(argv)
         args.run(args)
     except KeyboardInterrupt as stop:
-        output.tell(f"{str(stop) or 'Stopped.'} Give the same command to go on.")
+        resumes = argv[0] in ("train", "compare") or argv[0].startswith("-")
+        output.tell(f"{str(stop) or 'Stopped.'}{' Give the same command to go on.' * resumes}")
         return Status.STOPPED
     except Exception as error:
         return _explain(error)

@@ -1,22 +1,25 @@
 """Identical files, and what each kind does to a score."""
 
 import collections
+import dataclasses
 import hashlib
 import logging
 from typing import Any
 
 import numpy as np
 
-from bier_jax.data.records import Records, Role
+from bier_jax.data.records import Dataset, Records, Role
 from bier_jax.data.survey import Survey
+from bier_jax.data.tasks import first_in_group
+from bier_jax.data.vectors import Vectors
 
 log = logging.getLogger(__name__)
 
 _EXAMPLES = 10
 _MEANINGS = {
     "under_two_labels": "have more than one label, which is label noise",
-    "within_a_scored_class": "lie within a scored class, which inflates the score",
-    "across_query_and_gallery": "are both query and gallery, which inflates the score",
+    "within_a_scored_class": "lie within a scored class",
+    "across_query_and_gallery": "are both query and gallery",
     "across_training_and_scored": "are both trained on and scored",
     "within_a_training_class": "repeat within a training class",
 }
@@ -36,6 +39,41 @@ def content_groups(records: Records, survey: Survey) -> np.ndarray:
     keys = content_keys(records, survey)
     _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     return first[inverse]
+
+
+def units_of(records: Records, copies: np.ndarray) -> np.ndarray:
+    """Numbers the sets of images that stay on one side: identical files, and a class's group."""
+    if records.groups is None:
+        return copies
+    from scipy import sparse  # Slow to import.
+
+    count = len(records)
+    linked = np.concatenate([copies, first_in_group(records.labels, records.groups)])
+    edges = np.tile(np.arange(count), 2), linked
+    graph = sparse.coo_array((np.ones(2 * count), edges), shape=(count, count))
+    return sparse.csgraph.connected_components(graph, directed=False)[1]
+
+
+def copies_grouped(records: Records, keys: np.ndarray) -> Records:
+    """The records with a class's images of equal `keys` in one group, so that none finds a copy."""
+    contents = keys.astype(str)
+    copies = first_in_group(records.labels, contents)
+    if (copies == np.arange(len(records)))[records.labels != ""].all():
+        return records
+    units = units_of(records, copies)
+    # A name must hold in other files too: the user's if there is one, and else the content's.
+    names = {unit: contents[row] for row, unit in enumerate(units) if copies[row] != row}
+    if records.groups is not None:
+        names |= {unit: name for unit, name in zip(units, records.groups, strict=True) if name}
+    return dataclasses.replace(records, groups=np.array([names.get(unit, "") for unit in units]))
+
+
+def scored_records(dataset: Dataset, survey: Survey) -> Records:
+    """The records as they are scored. A benchmark keeps its protocol, and vectors may tie."""
+    records = dataset.records
+    if dataset.notes.get("benchmark") or isinstance(records.archive, Vectors):
+        return records
+    return copies_grouped(records, content_keys(records, survey))
 
 
 def report_identical(records: Records, groups: np.ndarray, roles: np.ndarray) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bier_jax.data.duplicates import content_groups, report_identical
+from bier_jax.data.duplicates import content_groups, report_identical, scored_records, units_of
 from bier_jax.data.records import Dataset, Records, Role
 from bier_jax.data.survey import Survey
 from bier_jax.data.tasks import Task, final_tasks, first_in_group, task_for
@@ -31,6 +31,7 @@ class Splits:
     tests: dict[str, tuple[Task, ...]]
     notes: dict[str, Any]
     everything: np.ndarray  # all three parts, for fitting a final model after measuring
+    records: Records  # with the groups that scoring leaves out
 
     @property
     def test_rows(self) -> np.ndarray:
@@ -61,10 +62,10 @@ def make_splits(
             f"The training part has {len(train)} images in {classes} classes. "
             "Training needs at least 2 classes, and a class with 2 images."
         )
-    validation = None
+    validation, scored = None, scored_records(dataset, survey)
     if _having(roles, Role.VALIDATION).size:
-        validation = task_for(Role.VALIDATION, labels, roles, groups=records.groups)
-    tests = final_tasks(labels, roles, groups=records.groups)
+        validation = task_for(Role.VALIDATION, labels, roles, groups=scored.groups)
+    tests = final_tasks(labels, roles, groups=scored.groups)
     notes = {
         "split": "by class" if by_class else "by image",
         **notes,
@@ -72,7 +73,7 @@ def make_splits(
         "broken_images": [str(records.paths[index]) for index in sorted(survey.broken)],
         "identical_files": report_identical(records, copies, roles),
     }
-    return Splits(train, validation, tests, notes, np.flatnonzero(roles))
+    return Splits(train, validation, tests, notes, everything=np.flatnonzero(roles), records=scored)
 
 
 def likely_training_rows(
@@ -207,7 +208,7 @@ def _hold_out_images(
     pool: np.ndarray, records: Records, copies: np.ndarray, share: float, seed: int | None
 ) -> np.ndarray:
     """A share of each class's images, in whole units; none unless 2 classes give some."""
-    labels, units = records.labels, _units(records, copies)
+    labels, units = records.labels, units_of(records, copies)
     distinct = pool[np.unique(units[pool], return_index=True)[1]]
     shuffled = np.random.default_rng([0] if seed is None else [1, seed]).permutation(distinct)
     by_label = shuffled[np.argsort(labels[shuffled], kind="stable")]
@@ -216,19 +217,6 @@ def _hold_out_images(
     if sum(len(members) > 0 for members in held) < 2:
         return pool[:0]
     return pool[np.isin(units[pool], units[np.concatenate(held)])]
-
-
-def _units(records: Records, copies: np.ndarray) -> np.ndarray:
-    """Numbers the sets of images that stay on one side: identical files, and a class's group."""
-    if records.groups is None:
-        return copies
-    from scipy import sparse  # Slow to import.
-
-    count = len(records)
-    linked = np.concatenate([copies, first_in_group(records.labels, records.groups)])
-    edges = np.tile(np.arange(count), 2), linked
-    graph = sparse.coo_array((np.ones(2 * count), edges), shape=(count, count))
-    return sparse.csgraph.connected_components(graph, directed=False)[1]
 
 
 def _groups_across_parts(records: Records, roles: np.ndarray) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Scores a stored model on labelled images."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -50,6 +51,7 @@ def on_test_set(embed: Embed, model: files.PathLike, **options: Any) -> scoring.
     found, broken = embed(dataset.records.take(rows))
     if broken:
         raise UserError(f"The test set must be whole. {next(iter(broken.values()))}")
+    found = dataclasses.replace(found, groups=splits.records.take(rows).groups)
     options = {"ks": dataset.ks, **options}
     metrics = scoring.score_tests(splits.tests, rows, found, per_learner=True, **options)
     return metrics | {"data": dataset.notes | splits.notes}

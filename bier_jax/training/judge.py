@@ -85,7 +85,7 @@ class Judge:
         vectors = model.vectors(features)
         if candidate.step and not (np.isfinite(features).all() and np.isfinite(vectors).all()):
             raise diverged(candidate.step)
-        records = self.corpus.dataset.records.take(rows)
+        records = self.splits.records.take(rows)
         return Embeddings.of(records, vectors, group_sizes=model.group_sizes)
 
     @property

@@ -171,6 +171,26 @@ def test_evaluating_on_data_that_names_its_parts_scores_its_test_part(
     assert f"{trained} of the 108" in bier(*command[:2], f"--data={tmp_path}/train")
 
 
+def test_a_copy_of_a_file_is_no_match_for_it(bier, finished_run, photos, tmp_path):
+    """With every photo there twice, each query's best match would be its own copy."""
+    own = shutil.copytree(photos, tmp_path / "photos")
+    for path in list(own.glob("*/*")):
+        shutil.copy(path, path.with_stem(f"{path.stem} copy"))
+
+    def recall(*words):
+        return json.loads(bier("evaluate", *words, "--json"))["recall@1"]
+
+    model = f"--model={finished_run}"
+    expected = recall(model, f"--data={photos}")
+    bier("embed", model, f"--out={tmp_path}/twice.npz", own)
+    assert (
+        recall(model, f"--data={own}") == recall(f"--embeddings={tmp_path}/twice.npz") == expected
+    )
+    results = tiny.train(own, tmp_path / "run", {"train.steps": 0})
+    untrained = tiny.read(finished_run, "results.json")["untrained"]["recall@1"]
+    assert results["recall@1"] == recall(f"--model={tmp_path}/run") == untrained < 1
+
+
 def test_frames_of_one_clip_are_neither_matches_nor_misses(bier, finished_run, photos, tmp_path):
     """Each class has two clips of three frames, and the oracle drops a query's own."""
     rows = [(photos / f"class 0{c}/{n}.png", c, n // 3) for c in range(8) for n in range(6)]
