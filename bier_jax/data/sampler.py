@@ -48,7 +48,10 @@ class BalancedSampler:
             logger.info(
                 "With %d classes and %d images, a batch is %d images, up to %d of a class "
                 "(%d and %d were asked for).",
-                *(len(self._sizes), len(self._members), self.batch_size, self.per_class),
+                len(self._sizes),
+                len(self._members),
+                self.batch_size,
+                self.per_class,
                 *self._asked,
             )
 
