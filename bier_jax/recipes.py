@@ -46,7 +46,7 @@ FROZEN_DINOV2 = FROZEN_RESNET | {
 
 FROZEN_SIGLIP2 = FROZEN_DINOV2 | {
     "model.backbone": "google/siglip2-base-patch16-224",
-    "model.pooling": ("auto", "avg"),
+    "model.pooling": ("auto",),
 }
 
 # The paper's architecture, losses and preprocessing, and the optimiser of its authors' program.
