@@ -47,6 +47,8 @@ FROZEN_DINOV2 = FROZEN_RESNET | {
 FROZEN_SIGLIP2 = FROZEN_DINOV2 | {
     "model.backbone": "google/siglip2-base-patch16-224",
     "model.pooling": ("auto",),
+    "model.group_sizes": (32, 480),
+    "head.shrinkages": (0.8,),
 }
 
 # The paper's architecture, losses and preprocessing, and the optimiser of its authors' program.
