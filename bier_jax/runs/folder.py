@@ -63,6 +63,7 @@ class Run:
     results: dict[str, Any]
     queries: Embeddings
     gallery: Embeddings | None
+    findings: dict[str, Any] | None = None  # What an audit of the data found, if one was made.
 
     @property
     def group_sizes(self) -> list[int]:
