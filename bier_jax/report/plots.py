@@ -142,6 +142,7 @@ def _accuracy_by_width(results: dict[str, Any], group_sizes: list[int]) -> Chart
 
 
 def _correlations(run: Run) -> Chart:
+    assert run.queries
     vectors = run.queries.vectors
     sample = vectors[:: math.ceil(vectors.size / _MAX_CORRELATED_VALUES)]
     strength = np.abs(correlation_matrix(sample))

@@ -57,7 +57,7 @@ def run_thumbnails(
         if layout in FILE_LAYOUTS and not root and not (cache_dir("datasets") / layout).exists():
             raise UserError(f"The '{layout}' data has not been downloaded on this machine.")
         dataset = DataSource.of(data).read()
-        return _look_up(dataset.records, paths, np.asarray(found.labels, str), rows)
+        return _look_up(dataset.records, found, rows)
     return thumbnails(make_records(paths, boxes=found.boxes), rows)
 
 
@@ -75,9 +75,8 @@ def _files_suffice(data: Mapping[str, Any], found: Embeddings) -> bool:
     return data["layout"] in FILE_LAYOUTS and knows_boxes and os.path.isfile(first)
 
 
-def _look_up(
-    records: Records, paths: np.ndarray, labels: np.ndarray, rows: Collection[int]
-) -> dict[int, str]:
+def _look_up(records: Records, found: Embeddings, rows: Collection[int]) -> dict[int, str]:
+    paths, labels = np.asarray(found.paths, str), np.asarray(found.labels, str)
     wanted = {paths[row] for row in rows}
     shown = np.flatnonzero([path in wanted for path in records.paths.tolist()])
     indices = {}
@@ -86,6 +85,9 @@ def _look_up(
         same = shown[(records.paths[shown] == path) & (records.labels[shown] == label)]
         # A manifest may cut several boxes from one file; they keep their order.
         earlier = np.count_nonzero(paths[:row][labels[:row] == label] == path)
+        if found.boxes is not None and records.boxes is not None:
+            is_box = np.isclose(records.boxes[same], found.boxes[row], equal_nan=True).all(axis=1)
+            same, earlier = same[is_box], 0
         if earlier < len(same):
             indices[row] = int(same[earlier])
     pictures = thumbnails(records, indices.values())

@@ -6,14 +6,18 @@ import shutil
 
 import numpy as np
 import pytest
+from etils import epath
 from PIL import Image
 
+from bier_jax.audit.findings import examine
+from bier_jax.data.records import make_records
 from bier_jax.errors import UserError
 from bier_jax.metrics.embeddings import Embeddings, save_embeddings
 from bier_jax.metrics.retrieval import retrieval_metrics
 from bier_jax.metrics.scoring import score
-from bier_jax.report.page import write_report
+from bier_jax.report.page import write_report, write_run_page
 from bier_jax.report.search_page import write_search_page
+from bier_jax.runs.folder import Run
 
 MARKUP = "<b onclick=\"x\">$\\frac$ & 'é'"
 COLOURS = {MARKUP: (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
@@ -90,6 +94,7 @@ def full_page(tmp_path_factory):
         "recall@1": 0.625,
         "untrained": {"recall@1": 0.5},
         "best_step": 2,
+        "verdict": ["The head was kept.", MARKUP],
         "data": {"broken": [f"{MARKUP}{number}" for number in range(500)]},
     }
     data = {"layout": "folder", "root": str(root / "data")}
@@ -210,3 +215,57 @@ def test_a_run_on_vectors_shows_what_it_has_without_a_notice(tmp_path, names):
     expected = {f"row {row}" for row in range(12)} if paths is None else set(map(str, paths))
     assert set() < set(page.attribute("title")) <= expected
     assert len(page.photos()) == (len(page.attribute("title")) if names == "files" else 0)
+
+
+def test_the_verdict_comes_before_all_figures(full_page):
+    assert f"BIER report run The head was kept. {MARKUP} 12 test queries" in full_page.text
+
+
+def untested_page(folder, records, features):
+    parts = np.resize(["train", "train", "test"], len(records))
+    findings = json.loads(json.dumps(examine(records, features, parts)))
+    data = {"layout": "folder", "root": str(folder / "data"), "crop_to_box": False}
+    results = {"verdict": ["There is too little data to test."], "data": {"images": len(records)}}
+    run = Run(epath.Path(folder), {"data": data}, {}, [], results, None, None, findings)
+    return Page(write_run_page(run))
+
+
+@pytest.fixture
+def spoilt(tmp_path):
+    """Ten photos a class, each twice. Two red ones are labelled green."""
+    paths, labels = [], np.repeat(list(COLOURS), 20)
+    for row, label in enumerate(labels):
+        (tmp_path / "data" / label).mkdir(parents=True, exist_ok=True)
+        paths.append(str(tmp_path / "data" / label / f"{row}.png"))
+        Image.new("RGB", (20 + row // 2, 12), COLOURS[label]).save(paths[-1])
+    features = np.repeat(np.eye(3, 16), 20, axis=0)
+    features += 0.05 * np.random.default_rng(0).normal(size=(30, 16)).repeat(2, axis=0)
+    labels[:2] = "green"
+    return make_records(paths, labels), features
+
+
+def test_a_run_without_a_test_shows_its_verdict_and_findings(tmp_path, spoilt):
+    page = untested_page(tmp_path, *spoilt)
+    for text in (
+        "There is too little data to test.",
+        f"green and {MARKUP}: 2 of their 40 photos",
+        "among all 60 images: 30. Across the split, where they can flatter the scores: 20.",
+        "The first 18 are shown, and 12 more are in suspects.csv.",
+        f"Labelled green, but looks like {MARKUP}",
+        "Details",
+    ):
+        assert text in page.text
+    assert page.text.count("Identical, across the split") == 18
+    assert "Recall" not in page.text
+    assert not page.attribute("onclick")
+    assert tmp_path.name + "/" not in (tmp_path / "report.html").read_text()
+    assert len(page.photos()) == 2 * 2 + 18 * 2 + 2 * 7
+    for path, pixel in page.photos():
+        assert pixel == pytest.approx(COLOURS[path.split("/")[-2]], abs=8)
+
+
+def test_one_image_has_a_report_that_says_what_could_not_be_judged(tmp_path, spoilt):
+    records, features = spoilt
+    page = untested_page(tmp_path, records.take([0]), features[:1])
+    assert "The labels could not be judged. That needs two classes" in page.text
+    assert "notice" not in page.attribute("class")

@@ -1,0 +1,1 @@
+"""Faults in the data: near-duplicates, wrong labels and confused classes."""
