@@ -75,7 +75,7 @@ def main():
     workdir = args.workdir.resolve()
     clean = write_folders("groceries", args.groceries, workdir, 16).given
     counts = {"near-duplicates": [], "wrong labels": []}
-    for seed in range(args.draws):
+    for seed in range(1, 1 + args.draws):
         draw = workdir / f"draw-{seed}"
         pairs, wrong = plant(clean, draw / "photos", seed)
         findings = audit(draw / "photos")
@@ -88,7 +88,7 @@ def main():
 
     print("| fault | draw | planted | listed | both | recall | precision |\n" + "|---" * 7 + "|")
     for fault, draws in counts.items():
-        for name, (planted, listed, both) in [*enumerate(draws), ("all", np.sum(draws, axis=0))]:
+        for name, (planted, listed, both) in [*enumerate(draws, 1), ("all", np.sum(draws, axis=0))]:
             shares = f"{both / planted:.0%} | {both / max(listed, 1):.0%}"
             print(f"| {fault} | {name} | {planted} | {listed} | {both} | {shares} |")
 

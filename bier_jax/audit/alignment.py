@@ -35,6 +35,11 @@ class _Level(NamedTuple):
 _LEVELS = (_Level(12, 0.06, 3, 0.85), _Level(20, 0.03, 3, 0.85), _Level(32, 0.015, 2, 0.8))
 
 
+def outlines(thumbnails: Thumbnails) -> np.ndarray:
+    """Vectors of coarse colours, which editing an image hardly moves."""
+    return _standardised(_sampled(thumbnails.colour, _WHOLE, points=8, blur=0.06))
+
+
 def likeness(first: Thumbnails, second: Thumbnails) -> np.ndarray:
     """The correlation of each pair's fine detail, once aligned; 0 if they are not copies.
 

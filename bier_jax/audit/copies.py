@@ -1,4 +1,4 @@
-"""Near-duplicates: neighbours among the features, confirmed on their pixels."""
+"""Near-duplicates: neighbours by features or by coarse colours, confirmed on their pixels."""
 
 import hashlib
 from typing import NamedTuple
@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from bier_jax.audit.alignment import COLOUR_SIDE, SIDE, Thumbnails, likeness
+from bier_jax.audit.alignment import COLOUR_SIDE, SIDE, Thumbnails, likeness, outlines
 from bier_jax.data.batches import map_ahead
 from bier_jax.data.decode import Geometry, decode
 from bier_jax.data.records import Records
 from bier_jax.data.vectors import Vectors
 from bier_jax.errors import UserError
 from bier_jax.metrics import threads
-from bier_jax.metrics.inputs import first_copies
+from bier_jax.metrics.inputs import first_copies, normalised
 from bier_jax.metrics.neighbours import nearest
 
-_NEIGHBOURS = 4
+_NEIGHBOURS = 3
 _VECTOR_DISTANCE = 0.05  # As a share of the usual cosine distance to the nearest vector.
 _PAIRS_AT_ONCE = _IMAGES_AHEAD = 128
 
@@ -35,11 +35,13 @@ def find_copies(records: Records, features: np.ndarray) -> Copies:
         thumbnails, firsts = _read(records)
     is_first = firsts == np.arange(len(records))
     distinct, repeats = np.flatnonzero(is_first), np.flatnonzero(~is_first)
-    pairs, cosines = _neighbouring(features[distinct])
-    pairs = distinct[pairs]
+    pairs = distinct[_neighbouring(features[distinct])]
     if thumbnails is None:
-        scores = cosines * (1 - cosines <= _VECTOR_DISTANCE * _usual_distance(pairs, cosines))
+        scores = _close_cosines(features, pairs)
     else:
+        # A backbone can see more of JPEG's blocks in a copy than of the picture.
+        alike = distinct[_neighbouring(outlines(thumbnails)[distinct])]
+        pairs = np.unique(np.concatenate([pairs, alike]), axis=0)
         scores = _compared(thumbnails, pairs)
     near = scores > 0
     return Copies(
@@ -71,22 +73,22 @@ def _read(records: Records) -> tuple[Thumbnails, np.ndarray]:
     return Thumbnails(grey, colour), np.array(firsts)
 
 
-def _neighbouring(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The pairs in which one is among the other's nearest, and their cosines."""
-    cosines, found = nearest(features, features, 1 + _NEIGHBOURS)
+def _neighbouring(vectors: np.ndarray) -> np.ndarray:
+    """The pairs in which one is among the other's nearest."""
+    found = nearest(vectors, vectors, 1 + _NEIGHBOURS)[1]
     own = np.broadcast_to(np.arange(len(found))[:, None], found.shape)
-    others = found != own
-    pairs = np.sort(np.stack([own[others], found[others]], axis=1), axis=1)
-    pairs, at = np.unique(pairs, axis=0, return_index=True)
-    return pairs, cosines[others][at].astype(np.float64)
+    pairs = np.stack([own, found], axis=-1)[found != own]
+    return np.unique(np.sort(pairs, axis=1), axis=0)
 
 
-def _usual_distance(pairs: np.ndarray, cosines: np.ndarray) -> float:
+def _close_cosines(vectors: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """The cosine of each pair that is far closer than nearest neighbours usually are; else 0."""
     if not len(pairs):
-        return 0
-    best = np.full(pairs.max() + 1, -np.inf)
-    np.maximum.at(best, pairs, cosines[:, None])
-    return 1 - float(np.median(best[np.isfinite(best)]))
+        return np.zeros(0)
+    first, second = (normalised(vectors, "vectors", rows=rows) for rows in pairs.T)
+    distances, least = 1 - np.vecdot(first, second), np.full(len(vectors), np.nan)
+    np.fmin.at(least, pairs, distances[:, None])
+    return np.where(distances <= _VECTOR_DISTANCE * np.nanmedian(least), 1 - distances, 0)
 
 
 def _compared(thumbnails: Thumbnails, pairs: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ _FOLDS = 10
 _SHRINKAGE = 0.5
 _RIVALS = 20  # Classes further away add next to nothing to a softmax.
 _LEAST_EXAMPLES = 2  # Of two images that disagree, either may be the wrong one.
-_WRONG_SHARE = 0.02  # How many labels are taken to be wrong before looking.
+_WRONG_SHARES = np.array([0.02, 0.05, 0.1, 0.2])
 _SHARPNESSES = np.geomspace(1, 100, 41)
 
 
@@ -81,16 +81,15 @@ def _whitened(
 def _doubts(leads: np.ndarray, classes: int) -> np.ndarray:
     """Bayes' rule, where a label is drawn from a softmax of the cosines or else at random.
 
-    `leads` are the other classes' cosines less the label's. The softmax is as sharp as explains
-    the labels best, so weak features make for few doubts.
+    `leads` are the other classes' cosines less the label's. The softmax's sharpness and the share
+    of random labels are those that explain the labels best, so weak features make for few doubts.
     """
-
-    def chances(sharpness: float) -> tuple[np.ndarray, np.ndarray]:
-        own = scipy.special.expit(-scipy.special.logsumexp(sharpness * leads, axis=1))
-        wrong = _WRONG_SHARE * (1 - own) / (classes - 1)
-        return wrong, wrong + (1 - _WRONG_SHARE) * own
-
     if not len(leads):
         return np.zeros(0)
-    wrong, either = chances(max(_SHARPNESSES, key=lambda value: np.log(chances(value)[1]).sum()))
-    return wrong / either
+    log_odds = [scipy.special.logsumexp(sharpness * leads, axis=1) for sharpness in _SHARPNESSES]
+    own, shares = scipy.special.expit(np.negative(log_odds)), _WRONG_SHARES[:, None, None]
+    wrong = shares * (1 - own) / (classes - 1)  # (shares, sharpnesses, images)
+    either = wrong + (1 - shares) * own
+    likelihoods = np.log(either).sum(axis=-1)
+    best = np.unravel_index(likelihoods.argmax(), likelihoods.shape)
+    return wrong[best] / either[best]

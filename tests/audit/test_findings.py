@@ -26,7 +26,7 @@ def corner(length):
 
 
 def examine_images(folder, images, parts=None, **columns):
-    """All are each other's neighbours, so that the pixels alone decide."""
+    """The features are all the same, so that the pixels alone decide."""
     paths = [str(folder / f"{number}.jpg") for number in range(len(images))]
     for image, path in zip(images, paths, strict=True):
         image.save(path, quality=70)
@@ -83,6 +83,13 @@ def test_an_edited_copy_is_listed_and_a_look_alike_is_not(tmp_path, edit, order)
     assert pairs(examine_images(tmp_path, images)) == [(0, 2)]
 
 
+def test_a_copy_is_found_where_the_features_miss_it(tmp_path):
+    random = np.random.default_rng(0)
+    others = [Image.fromarray(random.integers(256, size=(6, 6, 3), dtype="u1")) for _ in range(8)]
+    images = [*others, scene(1), EDITS["all"](scene(1))]
+    assert pairs(examine_images(tmp_path, images)) == [(8, 9)]
+
+
 def test_one_design_in_another_colour_is_no_copy(tmp_path):
     grey = np.asarray(scene(1).convert("L"))[..., None]
     images = [Image.fromarray(grey + np.uint8(tint)) for tint in ([50, 0, 0], [0, 0, 50])]
@@ -136,16 +143,23 @@ def test_wrong_labels_are_listed_with_the_right_class_and_nothing_else_is():
     assert found == examine_vectors(vectors, labels)
 
 
+def test_many_wrong_labels_do_not_hide_each_other():
+    vectors, labels = clusters(classes=10, each=20)
+    rows = np.arange(0, 200, 5)
+    labels[rows] = (labels[rows] + 1 + np.arange(40) % 9) % 10
+    assert doubted(examine_vectors(vectors, labels)) == {row: str(row // 20) for row in rows}
+
+
 @pytest.mark.parametrize("declared", [False, True])
 def test_copies_do_not_vouch_for_each_others_label(declared):
-    vectors, labels = clusters(classes=12, each=8)
+    vectors, labels = clusters(classes=12, each=20)
     groups = np.full(len(labels), "")
     if declared:
         groups[:5] = "x"
     else:
         vectors[:5] = vectors[0]
-    labels[:5] = labels[-3:] = 12  # They outnumber the class's own three.
-    vectors[-3:] += 2
+    labels[:5] = labels[-4:] = 12  # They outnumber the class's own four.
+    vectors[-4:] += 2
     found = doubted(examine_vectors(vectors, labels, groups=groups))
     assert {row: found.get(row) for row in range(5)} == dict.fromkeys(range(5), "0")
 
