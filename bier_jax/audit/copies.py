@@ -63,7 +63,7 @@ def _read(records: Records) -> tuple[Thumbnails, np.ndarray]:
             image = Image.fromarray(decode(content, Geometry(SIDE, "stretch"), box))
         except (OSError, UserError):  # It has gone since its features were made: it stays blank.
             return str(row).encode()
-        grey[row] = image.convert("L")
+        grey[row] = np.asarray(image.convert("L"))
         colour[row] = np.moveaxis(np.asarray(image.reduce(SIDE // COLOUR_SIDE)), -1, 0)
         return hashlib.sha256(content).digest() + repr(box).encode()
 

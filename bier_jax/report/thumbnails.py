@@ -84,7 +84,7 @@ def _look_up(records: Records, found: Embeddings, rows: Collection[int]) -> dict
         path, label = paths[row], labels[row]
         same = shown[(records.paths[shown] == path) & (records.labels[shown] == label)]
         # A manifest may cut several boxes from one file; they keep their order.
-        earlier = np.count_nonzero(paths[:row][labels[:row] == label] == path)
+        earlier = int(np.count_nonzero(paths[:row][labels[:row] == label] == path))
         if found.boxes is not None and records.boxes is not None:
             is_box = np.isclose(records.boxes[same], found.boxes[row], equal_nan=True).all(axis=1)
             same, earlier = same[is_box], 0

@@ -30,3 +30,13 @@ def test_a_report_starts_no_download(tmp_path, monkeypatch):
     found = Embeddings(np.eye(1), np.array(["a"]), np.array(["gone.jpg"]))
     with pytest.raises(UserError, match="not been downloaded"):
         thumbnails.run_thumbnails(default_config({"data.layout": "cars"}).data, found, [0])
+
+
+def test_a_box_that_is_looked_up_alone_gets_its_own_picture(tmp_path, monkeypatch):
+    monkeypatch.setattr(thumbnails, "_files_suffice", lambda *_: False)  # As for prepared data.
+    paths, table = np.array([str(tmp_path / "pair.png")]), tmp_path / "table.csv"
+    Image.linear_gradient("L").save(paths[0])
+    table.write_text("path,label,x1,y1,x2,y2\npair.png,a,0,0,50,50\npair.png,a,0,200,50,250\n")
+    found = Embeddings(np.eye(1), np.array(["a"]), paths, boxes=np.array([[0, 200, 50, 250]]))
+    pictures = thumbnails.run_thumbnails(default_config({"data.root": table}).data, found, [0])
+    assert pictures == thumbnails.thumbnails(make_records(paths, boxes=found.boxes), [0])
