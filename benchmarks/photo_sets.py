@@ -1,4 +1,4 @@
-"""Five real data sets, each cut down to the folder that a user might have, and photos to test it."""
+"""Five real data sets, each cut down to a folder that a user might have, and photos to test."""
 
 import collections
 import shutil

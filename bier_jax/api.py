@@ -155,6 +155,7 @@ def evaluate_model(
     from bier_jax.runs.inputs import list_inputs
 
     if not data:
-        return evaluation.on_test_set(embedder.embed_records, model, **options)
+        learners = len(embedder.group_sizes)
+        return evaluation.on_test_set(embedder.embed_records, model, learners=learners, **options)
     records, trained_on = list_inputs([data]), embedder.model.trained_on
     return evaluation.on_records(embedder.embed_records, records, trained_on, **options)

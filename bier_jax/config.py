@@ -38,6 +38,8 @@ _ENSEMBLE = Need("two model.learners or more", lambda s: s["model.learners"] > 1
 _TFDS = Need("data.layout=tfds", lambda s: s["data.layout"] == "tfds")
 _CROPS = Need("no augment.distortion", lambda s: not s["augment.distortion"])
 _UNTURNED = Need("no augment.turned_classes", lambda s: not s["augment.turned_classes"])
+_UNMIRRORED = Need("no augment.mirrored_classes", lambda s: not s["augment.mirrored_classes"])
+_VALIDATED = Need("a data.validation_share above 0", lambda s: s["data.validation_share"] > 0)
 _DIVERSITY_LOSSES = ("none", "activation", "adversarial")
 
 
@@ -74,11 +76,14 @@ SETTINGS = {
     "data.validation_classes": Setting("random", choices=("random", "adjacent")),
     "data.split_seed": Setting(0),
     "data.store": Setting(AUTO, choices=(AUTO, "device", "disk", "stream")),
+    "effort": Setting("none", choices=("none", "quick", "normal", "thorough"), needs=(_VALIDATED,)),
     "image.resize": Setting(AUTO, 8, 4096, sides=True, needs=(_IMAGES,)),
     "image.size": Setting(AUTO, 8, 4096, sides=True, needs=(_IMAGES,)),
     "image.fit": Setting(AUTO, choices=(AUTO, "crop", "pad", "stretch"), needs=(_IMAGES,)),
     "augment.turned_classes": Setting(False, needs=(_TUNED,)),
-    "augment.flip": Setting(True, needs=(_UNTURNED,), unset=False),
+    "augment.mirrored_classes": Setting(False, needs=(_TUNED, _UNTURNED)),
+    "augment.flip": Setting(True, needs=(_UNTURNED, _UNMIRRORED), unset=False),
+    "augment.lighting": Setting(0.0, high=2, needs=(_TUNED,)),
     "augment.distortion": Setting(0.0, high=0.5, needs=(_TUNED,)),
     "augment.min_area": Setting(1.0, 0.01, 1, needs=(_TUNED, _CROPS)),
     "model.backbone": Setting("timm/resnet50.tv_in1k", needs=(_IMAGES,)),
@@ -96,6 +101,7 @@ SETTINGS = {
     "model.flip_average": Setting(False, needs=(_IMAGES,)),
     "model.turn_per_learner": Setting(False, needs=(_set("augment.turned_classes"),)),
     "head.shrinkages": Setting((), 1e-9, 1, item=float),
+    "head.centring": Setting(1.0, high=1, needs=(_set("head.shrinkages"),)),
     "head.whiten_again": Setting(False, needs=(_TUNED, _set("head.shrinkages"))),
     "head.again_pooling": Setting((), item=str, needs=(_set("head.whiten_again"),)),
     "head.again_group_sizes": Setting((), 1, item=int, needs=(_set("head.whiten_again"),)),
@@ -122,6 +128,7 @@ SETTINGS = {
     "train.checkpoint_every": Setting(0),
     "train.fall_back": Setting(True),
     "train.refit": Setting("none", choices=("none", "training", "all")),
+    "train.refit_further": Setting(0.0, high=100, needs=(_set("train.refit"),)),
     "train.shard_parameters": Setting(False),
 }
 DEFAULTS = {key: setting.default for key, setting in SETTINGS.items()}
@@ -135,16 +142,27 @@ class _Origin(NamedTuple):
     recipe: Settings
     given: Settings
     result: Settings
+    stated: frozenset[
+        str
+    ]  # The recipe's keys that someone set, as against defaults and suggestions.
 
 
-def default_config(changes: Mapping[str, Any] | None = None) -> ConfigDict:
-    """The locked defaults, with `changes` such as `{"train.steps": 100}` applied."""
-    return as_recipe(with_changes(_build(DEFAULTS, {}), changes or {}))
+def default_config(
+    changes: Mapping[str, Any] | None = None, *, suggested: Mapping[str, Any] | None = None
+) -> ConfigDict:
+    """The locked defaults, with `changes` such as `{"train.steps": 100}` applied.
+
+    `suggested` settings apply too, but a run with an `effort` may replace them, as it may defaults.
+    """
+    defaults = _build(DEFAULTS, {}, frozenset())
+    config = with_suggestions(defaults, suggested) if suggested else defaults
+    return as_recipe(with_changes(config, changes or {}))
 
 
 def as_recipe(config: ConfigDict) -> ConfigDict:
     """A copy whose settings all give way to later changes, as a config file's do."""
-    return _build(settings_of(with_changes(config, {})), {})
+    origin = _origin(config)
+    return _build(origin.result, {}, origin.stated.union(origin.given))
 
 
 def with_changes(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
@@ -153,10 +171,30 @@ def with_changes(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     if changes.get("loss.name", config.loss.name) != config.loss.name:
         # One loss's constants mean nothing to another.
         now = {key: value for key, value in now.items() if not key.startswith(_LOSS_OPTIONS)}
-    recipe, given, made = vars(config).get("_origin") or _Origin({}, {}, {})
+    recipe, given, made, stated = vars(config).get("_origin") or _Origin({}, {}, {}, frozenset())
     recipe = DEFAULTS | {key: value for key, value in recipe.items() if key in now}
     given = {key: value for key, value in now.items() if key in given or value is not made.get(key)}
-    return _build(recipe, {key: _checked(key, v) for key, v in {**given, **changes}.items()})
+    given = {key: _checked(key, value) for key, value in {**given, **changes}.items()}
+    return _build(recipe, given, stated)
+
+
+def open_keys(config: ConfigDict) -> frozenset[str]:
+    """The keys that neither the config's file nor the user has set."""
+    origin = _origin(config)
+    return frozenset(SETTINGS) - origin.stated - origin.given.keys()
+
+
+def with_suggestions(config: ConfigDict, suggestions: Mapping[str, Any]) -> ConfigDict:
+    """A copy with those of `suggestions` that are for open keys and have an effect."""
+    origin, allowed = _origin(config), open_keys(config)
+    taken = {key: _checked(key, value) for key, value in suggestions.items() if key in allowed}
+    tried = _followed(origin.recipe | taken, origin.given)
+    idle = {key: SETTINGS[key].idle for key in allowed if SETTINGS[key].unmet(tried)}
+    return _build(origin.recipe | taken | idle, origin.given, origin.stated)
+
+
+def _origin(config: ConfigDict) -> _Origin:
+    return vars(with_changes(config, {}))["_origin"]
 
 
 def settings_of(config: ConfigDict) -> Settings:
@@ -190,6 +228,9 @@ def validated(config: ConfigDict) -> ConfigDict:
     if root and "://" not in root:  # The run's record must hold in any working directory.
         root = os.path.abspath(os.path.expanduser(root))
     config = with_changes(config, {"data.root": root})
+    stated = SETTINGS.keys() - open_keys(config)
+    if config.effort != "none" and any(_TUNED in SETTINGS[key].needs for key in stated):
+        config = with_suggestions(config, {"model.frozen": False})
     model, settings = config.model, settings_of(config)
     for key, setting in SETTINGS.items():
         if settings[key] != setting.idle and (need := setting.unmet(settings)):
@@ -207,11 +248,11 @@ def validated(config: ConfigDict) -> ConfigDict:
     return config
 
 
-def _build(recipe: Settings, given: Settings) -> ConfigDict:
+def _build(recipe: Settings, given: Settings, stated: frozenset[str]) -> ConfigDict:
     # `_checked` sees to the types.
     config = ConfigDict(nested(_followed(recipe, given)), type_safe=False).lock()
     config.loss.options.unlock()
-    vars(config)["_origin"] = _Origin(recipe, given, settings_of(config))
+    vars(config)["_origin"] = _Origin(recipe, given, settings_of(config), stated)
     return config
 
 

@@ -42,6 +42,10 @@ class UserError(Exception):
     """A mistake in the input. The message names the cause and the mend, in a line or two."""
 
 
+class TooLittleData(UserError):
+    """The data cannot be split into parts to train on and to score."""
+
+
 class Diverged(UserError):
     """Training reached values that are not finite."""
 

@@ -1,8 +1,8 @@
-"""Your own photos, in class folders or a CSV manifest: a head on frozen DINOv2-S.
+"""Your own photos, in class folders or a CSV manifest. The run chooses whatever is not given.
 
     bier train --config=configs/folder.py --config.data.root=PHOTOS
 
-To fit a final model on every class, add `--config.train.refit=all` and a new `--workdir`.
+`--config.effort=quick` is sooner done, and `thorough` tries more.
 """
 
 from ml_collections import ConfigDict
@@ -12,5 +12,6 @@ from bier_jax.recipes import FROZEN_DINOV2
 
 
 def get_config() -> ConfigDict:
-    # A refit could not be validated, and this model must never validate below the backbone.
-    return default_config({**FROZEN_DINOV2, "train.steps": -1, "train.refit": "none"})
+    # Where the choices start. Settings of your own go in the first argument, and are kept.
+    start = {**FROZEN_DINOV2, "train.steps": -1, "train.refit": "none", "effort": "normal"}
+    return default_config({}, suggested=start)

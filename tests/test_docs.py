@@ -1,12 +1,12 @@
 """The manual's commands and examples, with a small stand-in for the pretrained backbone."""
 
 import dataclasses
-import functools
 import re
 import runpy
 import shlex
 import sys
 
+import flax.linen as nn
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -16,7 +16,6 @@ from PIL import ExifTags, Image
 
 import bier_jax
 from bier_jax.backbones.description import REGISTERED, Description, describe, registered
-from bier_jax.backbones.vit import VisionTransformer
 from bier_jax.config import flatten
 from bier_jax.main import execute, parse
 from bier_jax.model.extractor import ImageExtractor
@@ -27,6 +26,16 @@ from tests import tiny
 README, DOCS = tiny.ROOT / "README.md", tiny.ROOT / "docs"
 PAGES = [README, tiny.ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 EXAMPLES = DOCS / "examples"
+
+
+class Patches(nn.Module):
+    """A grid of mean colours, at any size of image."""
+
+    @nn.compact
+    def __call__(self, x, update_statistics):
+        rows, columns = (side // 4 for side in x.shape[1:3])
+        grid = nn.avg_pool(x, (rows, columns), (rows, columns))[:, :4, :4].reshape(len(x), 16, 3)
+        return nn.Dense(64)(grid.reshape(len(x), 1, -1).repeat(2, axis=1))
 
 
 def commands(page):
@@ -51,10 +60,11 @@ def users_folder(photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "photos").symlink_to(photos)
     Image.open(photos / "class 05/0.png").save("query.jpg", quality=100, subsampling=0)
-    name, weights = "facebook/dinov2-small", str(tmp_path / "stand-in.safetensors")
-    trunk = functools.partial(VisionTransformer, width=64, patch=56, depth=1)
-    stand_in = Description(name, REGISTERED, pretrained=True, folder=weights)
-    monkeypatch.setitem(registered, name, (stand_in, trunk))
+    weights = str(tmp_path / "stand-in.safetensors")
+    trunk = Patches
+    for name in ("facebook/dinov2-small", "google/siglip2-base-patch16-224"):
+        stand_in = Description(name, REGISTERED, pretrained=True, folder=weights)
+        monkeypatch.setitem(registered, name, (stand_in, trunk))
     variables = untrained_model(ImageExtractor(stand_in), "random").variables
     safetensors.numpy.save_file(flatten_dict(variables, sep="/"), weights)
     return tmp_path

@@ -27,11 +27,11 @@ class Network(torch.nn.Module):
     The head of a ResNet also gets the GeM pooling of each of `stages`.
     """
 
-    def __init__(self, backbone, *, pretrained=True, pooling="avg", stages=(), width=512):
+    def __init__(self, backbone, *, pretrained=True, pooling="avg", stages=(), width=512, size=224):
         super().__init__()
         backbone = TIMM_NAMES.get(backbone, backbone.removeprefix("timm/"))
         self.is_transformer, self.pooling = "vit" in backbone, pooling
-        sized = {"img_size": 224} if self.is_transformer else {}
+        sized = {"img_size": size} if self.is_transformer else {}
         self.trunk = timm.create_model(backbone, pretrained=pretrained, num_classes=0, **sized)
         self.stages = list(stages)
         earlier = sum(self.trunk.feature_info[stage]["num_chs"] for stage in stages)

@@ -51,6 +51,13 @@ def print_results(results: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         say(json.dumps(results))
         return
+    if "queries" in results:
+        _print_figures(results)
+    for sentence in results.get("verdict", ()):
+        say(plain(sentence))
+
+
+def _print_figures(results: Mapping[str, Any]) -> None:
     titles = {
         "untrained": "untrained",
         "validation": "validation",

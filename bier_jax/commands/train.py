@@ -1,5 +1,6 @@
 """Train a model and score it on unseen classes. Started again, a run continues."""
 
+import shlex
 from argparse import ArgumentParser, Namespace
 
 from bier_jax.commands import cluster, options, output
@@ -23,6 +24,13 @@ def run(args: Namespace) -> None:
     config = options.config_of(args)
     from bier_jax import api, mesh
 
-    results = api.train(config, options.workdir_of(args))
+    workdir = options.workdir_of(args)
+    results = api.train(config, workdir)
     if mesh.host_share()[0] == 0:
         output.print_results(results, args.json)
+        if "verdict" in results:
+            model = shlex.quote(f"--model={workdir}")
+            output.tell(
+                f"Next, open {workdir}/report.html, and make a gallery to search:",
+                f"  bier embed {model} --out=gallery.npz {shlex.quote(config.data.root)}",
+            )

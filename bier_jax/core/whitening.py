@@ -77,12 +77,16 @@ def class_statistics(features: np.ndarray, labels: np.ndarray) -> ClassStatistic
 
 
 def whitened_start(
-    statistics: ClassStatistics, *, shrinkage: float, group_sizes: Sequence[int]
+    statistics: ClassStatistics,
+    *,
+    shrinkage: float,
+    group_sizes: Sequence[int],
+    centring: float = 1.0,
 ) -> Start:
     """Whitens, and starts each learner on as many of the leading principal axes as it is wide.
 
     `shrinkage` moves the within-class covariance from its estimate (0) to a multiple of the
-    identity (1).
+    identity (1). `centring` is the share of the features' mean that is subtracted.
 
     >>> features = np.array([[0, -9], [0, 9], [1, -9], [1, 9]])  # Only the first tells classes.
     >>> statistics = class_statistics(features, ["a", "a", "b", "b"])
@@ -94,6 +98,8 @@ def whitened_start(
 
     mean, basis, variances, between = statistics
     count = whitened_axes(len(mean), sum(group_sizes))
+    if centring != 1:  # What is left of the mean spreads the outputs as one more class would.
+        mean, between = centring * mean, np.vstack([between, (1 - centring) * mean @ basis])
     shrunk = (1 - shrinkage) * variances + shrinkage * (variances.mean() + 1e-6)
     basis, between, within = basis / np.sqrt(shrunk), between / np.sqrt(shrunk), variances / shrunk
     # Past the strongest `count` directions, only those in which classes differ can matter.
@@ -107,6 +113,22 @@ def whitened_start(
     projection = basis @ axes[:, :count] / np.sqrt(spreads[:512].mean() + 1e-12)
     chosen = np.concatenate([np.arange(size) % count for size in group_sizes])
     return Start(mean, projection, np.eye(count, dtype=np.float32)[:, chosen])
+
+
+def cosine_keeping_kernel(features: np.ndarray, width: int) -> np.ndarray:
+    """A (D, width) map that changes the cosines of such features as little as it can.
+
+    It keeps them exactly if `width` is D or more. Otherwise it keeps the strongest axes, and a
+    random share of the rest, which is scaled up to stand for all of them: new classes lie there.
+    """
+    count, inputs = features.shape
+    if width >= inputs:
+        return np.eye(inputs, width, dtype=np.float32)
+    strong = min(width // 2, count)
+    axes = _eigh(features.T @ features)[1]
+    rotation = np.linalg.qr(random_kernel(inputs - strong, width - strong, seed=0))[0]
+    weak = axes[:, strong:] @ rotation * np.sqrt((inputs - strong) / (width - strong))
+    return np.hstack([axes[:, :strong], weak]).astype(np.float32)
 
 
 def _eigh(symmetric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

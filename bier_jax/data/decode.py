@@ -122,6 +122,13 @@ def decode(
         raise broken_image(name, error) from error
 
 
+def upright_size(data: bytes, box: Box | None = None) -> tuple[float, float]:
+    """The height and width of an encoded image, or of the `box` in it, from its header."""
+    image = open_encoded(data)
+    left, top, right, bottom = _within(box, image.size, _orientation(image))
+    return bottom - top, right - left
+
+
 def broken_image(name: str, error: Exception) -> BrokenImage:
     if isinstance(error, UnidentifiedImageError):
         reason = "it is empty, damaged or not an image"

@@ -12,7 +12,7 @@ from bier_jax.data.duplicates import content_groups, report_identical, scored_re
 from bier_jax.data.records import Dataset, Records, Role
 from bier_jax.data.survey import Survey
 from bier_jax.data.tasks import Task, final_tasks, first_in_group, task_for
-from bier_jax.errors import UserError
+from bier_jax.errors import TooLittleData, UserError
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,13 @@ class Splits:
 
     @property
     def test_rows(self) -> np.ndarray:
-        return np.unique(np.concatenate([draws[0].rows for draws in self.tests.values()]))
+        rows = [draws[0].rows for draws in self.tests.values()]
+        return np.unique(np.concatenate([self.train[:0], *rows]))
+
+    @property
+    def before_test(self) -> np.ndarray:
+        """The training and validation parts, on which all choices are made."""
+        return np.union1d(self.train, self.validation.rows) if self.validation else self.train
 
 
 def make_splits(
@@ -58,7 +64,7 @@ def make_splits(
     train = _having(roles, Role.TRAIN)
     classes = len(np.unique(labels[train]))
     if not 2 <= classes < len(train):
-        raise UserError(
+        raise TooLittleData(
             f"The training part has {len(train)} images in {classes} classes. "
             "Training needs at least 2 classes, and a class with 2 images."
         )
@@ -74,6 +80,18 @@ def make_splits(
         "identical_files": report_identical(records, copies, roles),
     }
     return Splits(train, validation, tests, notes, everything=np.flatnonzero(roles), records=scored)
+
+
+def unsplit(dataset: Dataset, survey: Survey) -> Splits:
+    """For data that is too small to split: nothing to validate or test on."""
+    records, rows = scored_records(dataset, survey), survey.readable
+    notes = {
+        "split": "none",
+        "train_images": len(rows),
+        "train_classes": len(np.unique(records.labels[rows])),
+        "broken_images": records.paths[sorted(survey.broken)].tolist(),
+    }
+    return Splits(rows, None, {}, notes, everything=rows, records=records)
 
 
 def likely_training_rows(
@@ -155,7 +173,7 @@ def _choose_test(
         return _hold_out_classes(pool, records, TEST_SHARE, seed=None)
     test = _hold_out_images(pool, records, copies, TEST_SHARE, seed=None)
     if not test.size:
-        raise UserError(
+        raise TooLittleData(
             f"{len(pool)} images in {len(np.unique(records.labels[pool]))} classes are too few to "
             "train on and score. Give at least 2 classes of 4 different images each, or "
             f"{MIN_CLASSES_TO_SPLIT_BY_CLASS} classes of 2.{grouped}"

@@ -1,5 +1,6 @@
 """Exact retrieval metrics by cosine similarity, in memory linear in the number of vectors."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike
 from bier_jax.errors import UserError
 from bier_jax.metrics.embeddings import Embeddings
 from bier_jax.metrics.ranks import rank_matches
-from bier_jax.metrics.task import Task, make_task
+from bier_jax.metrics.task import NoMatch, Task, make_task
 
 _MAX_CLASSES_FOR_KMEANS_PLUS_PLUS = 1000
 _KS = (1, 2, 4, 8, 16, 32)
@@ -113,6 +114,17 @@ def task_metrics(
         "queries": len(queries),
         "queries_without_match": len(task.queries) - len(queries),
     }
+
+
+def each_query(queries: Embeddings, gallery: Embeddings | None = None) -> dict[str, np.ndarray]:
+    """Each query's own `recall@1` and `map@r`, or NaN if it has no match to find."""
+    recall, precision = np.full((2, len(queries.vectors)), np.nan)
+    with contextlib.suppress(NoMatch):
+        task = make_task(queries, gallery)
+        scored = np.flatnonzero(task.matches)
+        scores, rows = score_queries(task, scored), task.query_rows[scored]
+        recall[rows], precision[rows] = scores.first_rank == 1, scores.average_precision_at_r
+    return {"recall@1": recall, "map@r": precision}
 
 
 def score_queries(task: Task, queries: np.ndarray) -> QueryScores:

@@ -13,6 +13,10 @@ from bier_jax.metrics.kinship import kinship
 from bier_jax.metrics.labels import as_labels, joined
 
 
+class NoMatch(UserError):
+    """No query has anything of its class to find."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Task:
     """Vectors of one common length below 1, sorted by class, the smallest classes first.
@@ -97,12 +101,12 @@ def make_task(queries: Embeddings, gallery: Embeddings | None = None) -> Task:
     )
     if not task.matches.any():
         if np.diff(task.class_spans, axis=0).max() > task.leave_one_out:
-            raise UserError(
+            raise NoMatch(
                 "No query has a match, because the rest of its class is the same image or in its "
                 "group. Add other images; or, if these are different images, give distinct paths."
             )
         cause = "every class has one vector" if gallery is None else "the gallery has other labels"
-        raise UserError(
+        raise NoMatch(
             f"No query has a match, because {cause}. Scoring needs at least one class with both "
             "a query and another image to find."
         )

@@ -19,7 +19,6 @@ _IMAGES_PER_FILE = 2048  # A killed run loses at most this many images' work.
 def cached_features(
     identity: str,
     keys: np.ndarray,
-    rows: np.ndarray,
     *,
     widths: Mapping[str, int],
     compute: Callable[[np.ndarray], Iterator[np.ndarray]],
@@ -29,13 +28,11 @@ def cached_features(
     Args:
         identity: changes with everything but the image and the pooling that decides them.
         keys: one for each row of the result.
-        rows: those that are wanted. The others are left zero.
         widths: each pooling's. They are stored apart, so any choice among them is cached.
         compute: yields the features of some rows, a batch at a time.
     """
     folder = files.cache_dir("features") / identity
-    distinct, first, inverse = np.unique(keys[rows], return_index=True, return_inverse=True)
-    first = rows[first]
+    distinct, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     edges = itertools.pairwise(itertools.accumulate(widths.values(), initial=0))
     columns = {name: slice(*edge) for name, edge in zip(widths, edges, strict=True)}
     features = np.zeros((len(keys), sum(widths.values())), np.float32)
@@ -59,8 +56,8 @@ def cached_features(
             parts = {name: computed[:, own] for name, own in columns.items()}
             with files.atomic(folder / f"{digest(distinct[at], str(columns))}.npz") as partial:
                 np.savez(partial, allow_pickle=False, keys=distinct[at], **parts)
-    is_copy = rows != first[inverse]
-    features[rows[is_copy]] = features[first[inverse[is_copy]]]
+    is_copy = np.arange(len(keys)) != first[inverse]
+    features[is_copy] = features[first[inverse[is_copy]]]
     return features
 
 

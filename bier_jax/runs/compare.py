@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.stats
 from etils import epath
 from ml_collections import ConfigDict
 
 from bier_jax import __version__, files, mesh
 from bier_jax.config import SETTINGS, settings_of, validated, with_changes
 from bier_jax.errors import Diverged, UserError
+from bier_jax.metrics.intervals import estimate
 from bier_jax.metrics.scoring import Metrics
 from bier_jax.model.model import digest
 from bier_jax.runs import lock
@@ -69,8 +69,8 @@ class _Trials:
 
 
 def _parts(corpus: Corpus, rule: SplitRule, scope: str) -> tuple[Judge, Part, Part | None]:
-    splits = rule.apply(corpus.dataset, corpus.survey)
-    return Judge(corpus, splits), Part(corpus, splits.train), refit_part(scope, corpus, splits)
+    judge = Judge(corpus, rule.apply(corpus.dataset, corpus.survey))
+    return judge, Part(corpus, judge.training_rows), refit_part(scope, judge)
 
 
 def compare(
@@ -141,25 +141,24 @@ def _tuning_score(trials: _Trials, config: ConfigDict, folds: int) -> float:
     return float(np.mean([result["map@r"] for result in results]))
 
 
-def estimate(values: Sequence[float]) -> dict[str, Any]:
-    """The mean, and the half-width of its 95% interval by Student's t."""
-    interval = None
-    if len(values) > 1:
-        interval = float(scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values))
-    return {"mean": float(np.mean(values)), "interval": interval, "values": list(values)}
+def _over_seeds(values: Sequence[float]) -> dict[str, Any]:
+    mean, interval = estimate(values)
+    return {"mean": mean, "interval": interval if len(values) > 1 else None, "values": list(values)}
 
 
 def differences(row: dict[str, Any], reference: dict[str, Any]) -> dict[str, Any]:
     """`row` less `reference`, paired by seed."""
     return {
-        key: estimate(np.subtract(row[key]["values"], reference[key]["values"]).tolist())
+        key: _over_seeds(np.subtract(row[key]["values"], reference[key]["values"]).tolist())
         for key in _COMPARED
     }
 
 
 def summarise(results: Sequence[Metrics], reference: dict[str, Any] | None) -> dict[str, Any]:
     """One variant's row from its seeds' results, with their differences from a `reference` row."""
-    row: dict[str, Any] = {key: estimate([result[key] for result in results]) for key in _COMPARED}
+    row: dict[str, Any] = {
+        key: _over_seeds([result[key] for result in results]) for key in _COMPARED
+    }
     row["difference"] = differences(row, reference) if reference else {}
     # A seed that fell back to the backbone's own features has no learners.
     ensembles = [result for result in results if result.get("learner_correlation") is not None]

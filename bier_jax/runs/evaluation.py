@@ -25,7 +25,9 @@ logger = logging.getLogger(__name__)
 Embed = Callable[[Records], tuple[Embeddings, dict[int, str]]]
 
 
-def on_test_set(embed: Embed, model: files.PathLike, **options: Any) -> scoring.Metrics:
+def on_test_set(
+    embed: Embed, model: files.PathLike, *, learners: int, **options: Any
+) -> scoring.Metrics:
     """Scores the test set of the run that `model` belongs to, under that run's protocol."""
     given = RunFolder(model)
     for folder in (given, RunFolder(given.path.parent)):
@@ -34,10 +36,17 @@ def on_test_set(embed: Embed, model: files.PathLike, **options: Any) -> scoring.
     else:
         raise UserError(f"{model} is not in a run folder, so it has no test set. Give --data.")
     if results["refit"] == "all":
-        raise UserError(
-            "This model was fitted on its test classes too, so they cannot score it. Its run's "
-            "results.json has the figures from before that fit; or give other images with --data."
+        logger.warning(
+            "This model was fitted on its test images too, so these figures are of the fit before "
+            "that. To score the model itself, give other images with --data."
         )
+        run = folder.finished()
+        sides = (
+            side and scoring.first_learners(side, learners) for side in (run.queries, run.gallery)
+        )
+        ks = [int(key.removeprefix("recall@")) for key in results if key.startswith("recall@")]
+        metrics = scoring.score(*sides, per_learner=True, **{"ks": ks, **options})
+        return metrics | {"data": results["data"]}
     record = folder.record()
     dataset = DataSource.of(record.config["data"]).read()
     survey = survey_only(dataset.records, dataset.records.fingerprint())

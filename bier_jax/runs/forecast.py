@@ -1,10 +1,9 @@
-"""How long a run will take on a CPU."""
+"""How long a run will take."""
 
 import logging
 import time
 
 import numpy as np
-from tqdm import tqdm
 
 from bier_jax import mesh
 from bier_jax.runs.plan import Plan
@@ -13,10 +12,9 @@ from bier_jax.training.corpus import Corpus, ImageCorpus
 logger = logging.getLogger(__name__)
 
 
-def announce_duration(plan: Plan, corpus: Corpus, *, advice: str) -> None:
+def seconds_per_image(corpus: Corpus) -> float:
     """Times one forward pass. A training step costs about three."""
-    if not (advice and mesh.on_cpu() and isinstance(corpus, ImageCorpus)):
-        return
+    assert isinstance(corpus, ImageCorpus)
     model, devices = corpus.untrained, corpus.devices
     runner, weights = corpus.runner(model.extractor), devices.place((model.variables, {}))
     pixels = np.ones(model.extractor.inputs(runner.batch_size).shape, np.uint8)
@@ -24,11 +22,21 @@ def announce_duration(plan: Plan, corpus: Corpus, *, advice: str) -> None:
     for _ in range(2):  # The first time includes compiling.
         start = time.perf_counter()
         list(runner.run(weights, batch))
-    per_image = (time.perf_counter() - start) / runner.batch_size
+    return (time.perf_counter() - start) / runner.batch_size
+
+
+def in_words(seconds: float) -> str:
+    minutes = max(1, round(seconds / 60))
+    return f"{minutes} min" if minutes < 100 else f"{minutes / 60:.1f} h"
+
+
+def announce_duration(plan: Plan, corpus: Corpus, *, advice: str) -> None:
+    if not (advice and mesh.on_cpu() and isinstance(corpus, ImageCorpus)):
+        return
     images = len(corpus.dataset.records)
     trained = plan.tunes * plan.run_length(images) * plan.recipe.batch_size
     logger.warning(
-        "There is no accelerator. On this CPU the run will take about %s ([h:]m:s). %s",
-        tqdm.format_interval(per_image * (3 * trained + 2 * images)),
+        "There is no accelerator. On this CPU the run will take about %s. %s",
+        in_words(seconds_per_image(corpus) * (3 * trained + 2 * images)),
         advice,
     )

@@ -15,6 +15,7 @@ from bier_jax.config import AUTO, reads_vectors
 from bier_jax.core.boosting import RULES
 from bier_jax.core.losses import LOSSES
 from bier_jax.data.augment import Augmentation
+from bier_jax.data.records import Dataset
 from bier_jax.data.vectors import Vectors
 from bier_jax.errors import UserError, look_up
 from bier_jax.model.extractor import ImageExtractor, VectorExtractor
@@ -46,8 +47,8 @@ class CorpusPlan:
     precision: str
     devices: mesh.Devices
 
-    def open(self) -> Corpus:
-        dataset = self.data.read()
+    def open(self, dataset: Dataset | None = None) -> Corpus:
+        dataset = dataset or self.data.read()
         if isinstance(vectors := dataset.records.archive, Vectors):
             given = VectorExtractor(vectors.matrix.shape[1], vectors.made_by)
             return VectorCorpus(dataset, untrained_model(given))
@@ -109,7 +110,7 @@ def make_plan(config: ConfigDict, devices: mesh.Devices) -> Plan:
         devices=devices,
     )
     sizes = model.group_sizes or core.derive_group_sizes(model.width, model.learners)
-    shape = Head(sizes, model.weighting, model.turn_per_learner)
+    shape = Head(sizes, model.weighting, model.turn_per_learner, centring=head.centring)
     last_shape = dataclasses.replace(
         shape,
         group_sizes=head.again_group_sizes or sizes,
@@ -150,6 +151,7 @@ def make_plan(config: ConfigDict, devices: mesh.Devices) -> Plan:
         lambda_div=config.diversity.lambda_div,
         intervals=Intervals(train.log_every, train.validate_every, train.checkpoint_every),
         fall_back=train.fall_back,
+        refit_further=train.refit_further,
     )
     split = SplitRule.of(config.data)
     return Plan(corpus, split, recipe, steps=train.steps, refit=train.refit, tunes=tunes)

@@ -8,13 +8,20 @@ from bier_jax.backbones.pretrained import GOOGLENET_FILE, GOOGLENET_SHA256
 from bier_jax.config import AUTO, Settings
 from bier_jax.model.extractor import ImageExtractor, same_probe
 from bier_jax.model.model import digest
-from bier_jax.runs.folder import Record, RunFolder
+from bier_jax.runs.folder import Record, RunFolder, Scouting
 from bier_jax.runs.plan import CorpusPlan
 from bier_jax.training.corpus import Corpus
 
 
 def make_record(
-    settings: Settings, plan: CorpusPlan, corpus: Corpus, *, steps: int, earlier: Record | None
+    settings: Settings,
+    plan: CorpusPlan,
+    corpus: Corpus,
+    *,
+    asked: Settings,
+    scouting: Scouting | None,
+    steps: int,
+    earlier: Record | None,
 ) -> Record:
     """Refuses to go on with other data, another backbone or fewer steps."""
     extractor, variables = corpus.untrained.extractor, corpus.untrained.variables
@@ -24,12 +31,13 @@ def make_record(
         chosen = {key: value for key, value in usual.items() if settings[key] == AUTO}
     record = Record(
         settings | chosen,
-        automatic=list(chosen),
+        automatic=[key for key, value in (settings | chosen).items() if value != asked.get(key)],
         data_id=corpus.survey.content_id,
         # Random weights follow from the seed, though not to the last bit on every machine.
         weights_id=digest(variables) if plan.random_seed is None else "",
         probe=corpus.untrained.probe,
         steps=steps,
+        scouting=scouting,
     )
     if earlier is None:
         return record

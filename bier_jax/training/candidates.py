@@ -45,37 +45,40 @@ class Journal:
 def select(fit: Fit, judge: Judge, journal: Journal) -> Candidate:
     """The best on validation of the backbone, its trained snapshots and a last closed form."""
     recipe, part = fit.recipe, fit.part
-    if not fit.schedule:
-        return judge.backbone
+    if not (fit.schedule and judge.can_train):
+        return judge.fallback()
     fit.compile()
     floor = judge.backbone.validation if recipe.fall_back else None
     validating = judge if judge.splits.validation else None
-    trained = _train(fit, journal, last=fit.schedule, judge=validating, floor=floor)
+    trained = best_snapshot(fit, journal, last=fit.schedule, judge=validating, floor=floor)
     candidates = [judge.backbone, trained] if floor else [trained]
     if recipe.last_head:
         candidates.append(judge.validated(_whitened_again(trained, recipe, part)))
-    chosen = choose(candidates, floor)
+    chosen = judge.choose(candidates, floor)
     if chosen.step is None:
         logger.warning(
             "No trained model validates above the backbone's own features: keeping those."
         )
-    else:
-        head = "whitened again" if chosen.whitened_again else "as trained"
-        logger.info("Keeping the model of step %d, with its head %s.", chosen.step, head)
+        return judge.fallback()
+    head = "whitened again" if chosen.whitened_again else "as trained"
+    logger.info("Keeping the model of step %d, with its head %s.", chosen.step, head)
     return chosen
 
 
 def refit(chosen: Candidate, recipe: Recipe, part: Part | None, journal: Journal) -> Candidate:
-    """`chosen` made again in the same way, from the larger `part` if there is one."""
+    """`chosen` made again in the same way, or trained further, on a larger `part` if any."""
     if chosen.step is None or part is None:
         return chosen
-    logger.info("Fitting again on %d images, up to step %d.", len(part.rows), chosen.step)
+    further = round(recipe.refit_further * chosen.step)
+    last = further or chosen.step
+    how = "Training further" if further else "Fitting again"
+    logger.info("%s on %d images, up to step %d.", how, len(part.rows), last)
     shrinkages = () if chosen.shrinkage is None else (chosen.shrinkage,)
     starts = dataclasses.replace(recipe.starts, shrinkages=shrinkages)
-    fit = Fit(dataclasses.replace(recipe, starts=starts), part, chosen.schedule)
-    if chosen.step:
+    fit = Fit(dataclasses.replace(recipe, starts=starts), part, further or chosen.schedule)
+    if last:
         fit.compile()
-    trained = _train(fit, journal, last=chosen.step)
+    trained = best_snapshot(fit, journal, last=last, after=chosen if further else None)
     if chosen.whitened_again:
         trained = _whitened_again(trained, recipe, part)
     return dataclasses.replace(chosen, model=trained.model)
@@ -88,15 +91,19 @@ def _whitened_again(trained: Candidate, recipe: Recipe, part: Part) -> Candidate
     return dataclasses.replace(trained, model=model, whitened_again=True, validation=None)
 
 
-def _train(
+def best_snapshot(
     fit: Fit,
     journal: Journal,
     *,
     last: int,
     judge: Judge | None = None,
     floor: Metrics | None = None,
+    after: Candidate | None = None,
 ) -> Candidate:
-    """The snapshot up to step `last` that validates best; with no judge, the last."""
+    """The snapshot up to step `last` that validates best; with no judge, the last.
+
+    Training goes on from the weights of `after`, if that is given.
+    """
 
     def current(progress: Progress) -> Candidate:
         weights, shrinkage = fit.weights(progress.state), progress.best.shrinkage
@@ -107,12 +114,13 @@ def _train(
         new = judge.validated(current(progress))
         assert new.validation
         figures = {f"validation/{key}": new.validation[key] for key in _LOGGED_METRICS}
-        return progress._replace(best=choose([progress.best, new], floor)), figures
+        best = judge.choose([progress.best, new], floor) if progress.best.validation else new
+        return progress._replace(best=best), figures
 
     fit.sampler.log_adaptation()
     with contextlib.closing(journal):
         if (progress := journal.restore(fit)) is None:
-            progress = _begin(fit, judge)
+            progress = _go_on(fit, after) if after else _begin(fit, judge)
             if judge:
                 progress, figures = considered(progress, judge)
                 journal.write(0, figures, f"Step 0/{last}")
@@ -130,6 +138,12 @@ def _train(
                 if snapshot.save:
                     journal.save(fit, progress)
     return progress.best if progress.best.validation else current(progress)
+
+
+def _go_on(fit: Fit, earlier: Candidate) -> Progress:
+    assert earlier.start
+    state = fit.initial_state(earlier.start, earlier.weights)
+    return Progress(0, state, earlier.start, dataclasses.replace(earlier, validation=None))
 
 
 def _begin(fit: Fit, judge: Judge | None) -> Progress:

@@ -56,21 +56,29 @@ class ImageCorpus:
         """The features that `model`'s head takes. The untrained backbone's are cached."""
         untrained = self.untrained
         if model.variables is untrained.variables and model.extractor == untrained.extractor:
-            return self._untrained_features[rows]
+            return self._untrained_features(rows)
         return np.concatenate(list(self._compute(model, rows)))
 
     @functools.cached_property
-    def _untrained_features(self) -> np.ndarray:
-        """Of every image. Broken ones have zeros."""
-        extractor, variables = self.untrained.extractor, self.untrained.variables
-        assert isinstance(extractor, ImageExtractor)
-        return cached_features(
-            self.identity,
-            content_keys(self.dataset.records, self.survey),
-            self.survey.readable,
-            widths=dict(zip(extractor.pooling, extractor.widths(variables), strict=True)),
-            compute=functools.partial(self._compute, self.untrained),
-        )
+    def _held(self) -> tuple[np.ndarray, np.ndarray]:
+        """Room for every image's untrained features, and a mask of those that are there."""
+        count, (width,) = len(self.dataset.records), self.untrained.group_sizes
+        return np.zeros((count, width), np.float32), np.zeros(count, bool)
+
+    def _untrained_features(self, rows: np.ndarray) -> np.ndarray:
+        """Only those that are asked for are computed, so a trial on a sample costs little."""
+        features, is_held = self._held
+        if len(new := np.unique(rows[~is_held[rows]])):
+            extractor, variables = self.untrained.extractor, self.untrained.variables
+            assert isinstance(extractor, ImageExtractor)
+            features[new] = cached_features(
+                self.identity,
+                content_keys(self.dataset.records, self.survey)[new],
+                widths=dict(zip(extractor.pooling, extractor.widths(variables), strict=True)),
+                compute=lambda places: self._compute(self.untrained, new[places]),
+            )
+            is_held[new] = True
+        return features[rows]
 
     def _compute(self, model: Model, rows: np.ndarray) -> Iterator[np.ndarray]:
         runner = self.runner(model.extractor)

@@ -43,6 +43,7 @@ class Recipe:
     lambda_div: float
     intervals: Intervals
     fall_back: bool
+    refit_further: float
 
     def constants(self, start: Start, steps: int) -> Constants:
         rates = Rates(
@@ -100,9 +101,11 @@ class Fit:
             corpus.compile(recipe.last_head.extractor(corpus))
         return programs
 
-    def initial_state(self, start: Start) -> State:
+    def initial_state(self, start: Start, weights: dict[str, Any] | None = None) -> State:
+        """With the untrained backbone and the start's kernel, or with another fit's `weights`."""
+        tuned, kernel = (weights, weights["kernel"]) if weights else (self._tuned, start.kernel)
         shardings = self.recipe.trainer.shardings(self.state_like)
-        return jax.jit(self._initial_state, out_shardings=shardings)(self._tuned, start.kernel)
+        return jax.jit(self._initial_state, out_shardings=shardings)(tuned, kernel)
 
     def weights(self, state: State) -> dict[str, Any]:
         """A host copy of the weights that a model is made from."""
@@ -114,7 +117,9 @@ class Fit:
         tuned = {name: weights[name] for name in ("params", "batch_stats")}
         variables = self.recipe.trainer.source.whole(self.part.corpus.untrained.variables, tuned)
         model = self.recipe.starts.head.model(self.part, variables, start.head(weights["kernel"]))
-        return Candidate(model, step, self.schedule, shrinkage=shrinkage, weights=weights)
+        return Candidate(
+            model, step, self.schedule, shrinkage=shrinkage, weights=weights, start=start
+        )
 
     @property
     def _tuned(self) -> dict[str, Any]:

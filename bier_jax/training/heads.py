@@ -23,6 +23,7 @@ class Head:
     turn_per_learner: bool
     own_axes: bool = False  # Whether whitening gives each learner axes that no other has.
     more_pooling: tuple[str, ...] = ()  # Besides the corpus's own.
+    centring: float = 1.0
 
     def extractor(self, corpus: Corpus) -> Any:
         usual: Any = corpus.untrained.extractor
@@ -51,7 +52,9 @@ class Head:
     def whitened(self, statistics: whitening.ClassStatistics, shrinkage: float) -> Start:
         # One run of axes, which the learners then cut up, gives each axes of its own.
         runs = (sum(self.group_sizes),) if self.own_axes else self.group_sizes
-        return whitening.whitened_start(statistics, shrinkage=shrinkage, group_sizes=runs)
+        return whitening.whitened_start(
+            statistics, shrinkage=shrinkage, group_sizes=runs, centring=self.centring
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,3 +87,10 @@ def whitened_again(tuned: Model, head: Head, part: Part, *, shrinkage: float) ->
     features = part.corpus.features(widened, part.rows)
     start = head.whitened(whitening.class_statistics(features, part.classes), shrinkage)
     return head.model(part, tuned.variables, mesh.from_first_host(start.head()))
+
+
+def at_width(backbone: Model, features: np.ndarray, width: int) -> Model:
+    """A model that ranks as `backbone` does, with vectors of `width`. It uses no labels."""
+    kernel = whitening.cosine_keeping_kernel(features, width)
+    head = {"mean": np.zeros(len(kernel), np.float32), "kernel": kernel}
+    return dataclasses.replace(backbone, head=mesh.from_first_host(head), group_sizes=(width,))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bier_jax import mesh
+from bier_jax.core.whitening import Start
 from bier_jax.data.splits import Splits
 from bier_jax.errors import Diverged
 from bier_jax.metrics import scoring
@@ -28,6 +29,7 @@ class Candidate:
     whitened_again: bool = False
     validation: Metrics | None = None
     weights: Any = None  # Of a trained model, in the form that a checkpoint holds.
+    start: Start | None = None  # What those weights' kernel is applied to.
 
 
 def choose(candidates: Iterable[Candidate], floor: Metrics | None = None) -> Candidate:
@@ -58,15 +60,33 @@ class Judge:
     corpus: Corpus
     splits: Splits
 
+    @property
+    def can_train(self) -> bool:
+        return True
+
+    @property
+    def training_rows(self) -> np.ndarray:
+        return self.splits.train
+
     @functools.cached_property
     def backbone(self) -> Candidate:
         return self.validated(Candidate(self.corpus.untrained), per_learner=False)
+
+    def fallback(self) -> Candidate:
+        """The backbone, as it is handed back."""
+        return self.backbone
+
+    def choose(self, candidates: Iterable[Candidate], floor: Metrics | None) -> Candidate:
+        return choose(candidates, floor)
+
+    def corpus_of(self, candidate: Candidate) -> Corpus:
+        return self.corpus
 
     def validated(self, candidate: Candidate, *, per_learner: bool = True) -> Candidate:
         """The candidate with its validation metrics, if there is a validation part."""
         if (task := self.splits.validation) is None:
             return candidate
-        sides = scoring.sides(task, task.rows, self._embed(candidate, task.rows))
+        sides = scoring.sides(task, task.rows, self.embed(candidate, task.rows))
         metrics = scoring.score(*sides, per_learner=per_learner, **self._options)
         return dataclasses.replace(candidate, validation=metrics)
 
@@ -75,13 +95,13 @@ class Judge:
     ) -> tuple[Metrics, tuple[Embeddings, Embeddings | None]]:
         """The test metrics, and the headline protocol's queries and gallery."""
         tests, rows = self.splits.tests, self.splits.test_rows
-        found = self._embed(candidate, rows)
+        found = self.embed(candidate, rows)
         metrics = scoring.score_tests(tests, rows, found, per_learner=per_learner, **self._options)
         return metrics, scoring.sides(next(iter(tests.values()))[0], rows, found)
 
-    def _embed(self, candidate: Candidate, rows: np.ndarray) -> Embeddings:
+    def embed(self, candidate: Candidate, rows: np.ndarray) -> Embeddings:
         model = candidate.model
-        features = self.corpus.features(model, rows)
+        features = self.corpus_of(candidate).features(model, rows)
         vectors = model.vectors(features)
         if candidate.step and not (np.isfinite(features).all() and np.isfinite(vectors).all()):
             raise diverged(candidate.step)

@@ -123,17 +123,17 @@ def test_only_new_images_and_those_of_a_damaged_cache_are_computed(
     assert computed("damaged") == [144]
 
 
-def test_cached_features_come_back_with_their_copies_and_gaps(tmp_path, monkeypatch):
+def test_cached_features_come_back_with_their_copies(tmp_path, monkeypatch):
     monkeypatch.setenv("BIER_CACHE", str(tmp_path))
-    keys, rows = np.arange(20_000, 0, -1).astype(np.uint64), np.arange(1, 20_000)
+    keys = np.arange(20_000, 0, -1).astype(np.uint64)
     keys[[0, 7]] = keys[3]
 
     def compute(rows):
         yield np.repeat(keys[rows, None], 256, axis=1).astype(np.float32)
 
     for source in (compute, None):
-        found = cached_features("id", keys, rows, widths={"avg": 200, "max": 56}, compute=source)
-        assert not found[0].any() and (found[1:] == keys[1:, None]).all()
+        found = cached_features("id", keys, widths={"avg": 200, "max": 56}, compute=source)
+        assert (found == keys[:, None]).all()
 
 
 def test_a_pooling_that_is_named_twice_counts_once(photos, tmp_path):

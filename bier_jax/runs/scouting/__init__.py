@@ -1,0 +1,1 @@
+"""Trials on samples and folds, which settle what a config with an `effort` leaves open."""

@@ -1,0 +1,113 @@
+"""Chooses whether to fine-tune, by a short trial, and how."""
+
+import dataclasses
+import logging
+
+import numpy as np
+
+from bier_jax import mesh
+from bier_jax.config import Settings
+from bier_jax.core.similarity import l2_normalize
+from bier_jax.metrics.intervals import estimate
+from bier_jax.runs.scouting import head, views
+from bier_jax.runs.scouting.effort import Tuning
+from bier_jax.runs.scouting.trials import Trials
+from bier_jax.training.candidates import Journal, best_snapshot
+from bier_jax.training.cautious import gain
+from bier_jax.training.corpus import Part
+from bier_jax.training.fit import Fit
+
+logger = logging.getLogger(__name__)
+
+_RECIPE: Settings = head.GENTLE.settings | {
+    "model.frozen": False,
+    "augment.min_area": 0.7,
+    "augment.lighting": 0.5,
+    "head.dropout": 0.0,
+    "head.whiten_again": True,
+    "loss.name": "supervised_contrastive",
+    "optimizer.learning_rate": 3e-5,
+    "optimizer.head_learning_rate": 1e-3,
+    "optimizer.warmup_share": 0.1,
+}
+# The most of a backbone's errors that tuning on a user's folder can be hoped to remove.
+_REACH = 0.4
+_FIRST_FIT_SHARE = 0.3
+_VALIDATIONS = 3
+
+
+def choose_tuning(trials: Trials, view: Settings, tuning: Tuning) -> Settings | None:
+    """The settings for fine-tuning, if that is asked for or promises to beat the frozen `view`."""
+    is_asked_for, count = not trials.config.model.frozen, trials.effort.samples[0]
+    tuned = view
+    if tuning.scale:
+        small = views.whole_photo(trials, views.USUAL, scale=tuning.scale)
+        start, rival = (estimate(trials.ranking(v, count)).mean for v in (small, view))
+        if start + _REACH * (1 - start) > rival:
+            tuned = small
+        elif not is_asked_for:
+            trials.tell(
+                "Fine-tuning was not tried: at a size that suits a CPU, it starts too far behind."
+            )
+            return None
+    devices = mesh.Devices.first().count
+    batch = -(-tuning.batch // devices) * devices
+    batch = batch if trials.may_choose("train.batch_size") else trials.config.train.batch_size
+    settings = tuned | _RECIPE | _mirror_settings(trials, tuned) | {"train.batch_size": batch}
+    if not (is_asked_for or _trial_gains(trials, settings, view, tuning)):
+        return None
+    steps = -(-round(_FIRST_FIT_SHARE * tuning.images(trials.photos)) // (batch * _VALIDATIONS))
+    lengths = {"train.steps": steps * _VALIDATIONS, "train.refit_further": 1 / _FIRST_FIT_SHARE - 1}
+    if trials.may_choose("train.steps"):
+        lengths["train.validate_every"] = steps
+    return settings | lengths
+
+
+def _mirror_settings(trials: Trials, view: Settings) -> Settings:
+    """A mirror image is another thing if mirroring moves the photos of one class the same way."""
+    if not trials.may_choose("augment.flip", "augment.mirrored_classes", "model.flip_average"):
+        return {}
+    count = trials.effort.samples[0]
+    plain, averaged = (
+        trials.features(view | {"model.flip_average": flag}, count) for flag in (False, True)
+    )
+    moves = plain - averaged
+    moves = np.asarray(l2_normalize(moves - moves.mean(0)))
+    labels = trials.data.splits.records.labels[trials.sample(count)]
+    agreements = []
+    for label in np.unique(labels):
+        own = moves[labels == label]
+        if len(own) > 1:
+            agreements.append((own @ own.T)[np.triu_indices(len(own), 1)].mean())
+    is_handed = estimate(agreements).low > 0
+    logger.info("A mirror image counts as %s thing.", "another" if is_handed else "the same")
+    return {"augment.flip": not is_handed, "augment.mirrored_classes": is_handed}
+
+
+def _trial_gains(trials: Trials, settings: Settings, view: Settings, tuning: Tuning) -> bool:
+    """Whether the trial's gain, had once more, would pass a head on the frozen `view`."""
+    plan, fold = trials.plan(settings), trials.folds(tuning.validated)[0]
+    corpus, steps = trials.data.corpus(plan), -(-tuning.trial // plan.recipe.batch_size)
+    judge = trials.judge(corpus, floor=view, fold=fold)
+    logger.info("Trying %d steps of fine-tuning.", steps)
+    intervals = dataclasses.replace(plan.recipe.intervals, validate=steps, log=steps)
+    fit = Fit(
+        dataclasses.replace(plan.recipe, intervals=intervals), Part(corpus, fold.fitted), steps
+    )
+    fit.compile()
+    shape = plan.recipe.starts.head
+    candidates = (
+        head.GENTLE.candidate(shape, fit.part),
+        best_snapshot(fit, Journal(), last=steps),
+        head.GENTLE.candidate(shape, Part(judge.floor, fold.gallery)),
+    )
+    start, end, rival = (judge.validated(c, per_learner=False).validation for c in candidates)
+    assert start and end and rival
+    found = gain(end, over=start)
+    pays = found.low > 0 and gain(end, over=rival).mean + found.mean > 0
+    trials.tell(
+        f"Fine-tuning {'pays' if pays else 'does not pay'}: {steps} steps took the validation "
+        f"MAP@R from {start['map@r']:.1%} to {end['map@r']:.1%}, and a frozen backbone's head has "
+        f"{rival['map@r']:.1%}."
+    )
+    return pays
