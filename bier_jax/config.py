@@ -38,7 +38,6 @@ _ENSEMBLE = Need("two model.learners or more", lambda s: s["model.learners"] > 1
 _TFDS = Need("data.layout=tfds", lambda s: s["data.layout"] == "tfds")
 _CROPS = Need("no augment.distortion", lambda s: not s["augment.distortion"])
 _UNTURNED = Need("no augment.turned_classes", lambda s: not s["augment.turned_classes"])
-_UNMIRRORED = Need("no augment.mirrored_classes", lambda s: not s["augment.mirrored_classes"])
 _VALIDATED = Need("a data.validation_share above 0", lambda s: s["data.validation_share"] > 0)
 _DIVERSITY_LOSSES = ("none", "activation", "adversarial")
 
@@ -81,8 +80,7 @@ SETTINGS = {
     "image.size": Setting(AUTO, 8, 4096, sides=True, needs=(_IMAGES,)),
     "image.fit": Setting(AUTO, choices=(AUTO, "crop", "pad", "stretch"), needs=(_IMAGES,)),
     "augment.turned_classes": Setting(False, needs=(_TUNED,)),
-    "augment.mirrored_classes": Setting(False, needs=(_TUNED, _UNTURNED)),
-    "augment.flip": Setting(True, needs=(_UNTURNED, _UNMIRRORED), unset=False),
+    "augment.flip": Setting(True, needs=(_UNTURNED,), unset=False),
     "augment.lighting": Setting(0.0, high=2, needs=(_TUNED,)),
     "augment.distortion": Setting(0.0, high=0.5, needs=(_TUNED,)),
     "augment.min_area": Setting(1.0, 0.01, 1, needs=(_TUNED, _CROPS)),
@@ -147,6 +145,25 @@ class _Origin(NamedTuple):
     ]  # The recipe's keys that someone set, as against defaults and suggestions.
 
 
+class _Section(ConfigDict):
+    """Remembers what is assigned to it, since a value that stays the same would not show."""
+
+    def __init__(self, values: Mapping[str, Any] | None = None, **options: Any) -> None:
+        parts = {k: _Section(v) if isinstance(v, dict) else v for k, v in (values or {}).items()}
+        super().__init__(parts, **options | {"type_safe": False})  # `_checked` sees to the types.
+        vars(self)["_assigned"] = set()
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        vars(self).get("_assigned", set()).add(key)
+
+
+def _assigned(section: ConfigDict) -> set[str]:
+    inner = ((name, part) for name, part in section.items() if isinstance(part, ConfigDict))
+    deeper = {f"{name}.{key}" for name, part in inner for key in _assigned(part)}
+    return deeper.union(vars(section).get("_assigned", ()))
+
+
 def default_config(
     changes: Mapping[str, Any] | None = None, *, suggested: Mapping[str, Any] | None = None
 ) -> ConfigDict:
@@ -175,13 +192,15 @@ def with_changes(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     recipe = DEFAULTS | {key: value for key, value in recipe.items() if key in now}
     given = {key: value for key, value in now.items() if key in given or value is not made.get(key)}
     given = {key: _checked(key, value) for key, value in {**given, **changes}.items()}
-    return _build(recipe, given, stated)
+    return _build(recipe, given, stated | _assigned(config))
 
 
 def open_keys(config: ConfigDict) -> frozenset[str]:
     """The keys that neither the config's file nor the user has set."""
     origin = _origin(config)
-    return frozenset(SETTINGS) - origin.stated - origin.given.keys()
+    # Whoever gives a loss's constants has that loss in mind.
+    implied = {"loss.name"} if config.loss.options else set()
+    return frozenset(SETTINGS) - origin.stated - origin.given.keys() - implied
 
 
 def with_suggestions(config: ConfigDict, suggestions: Mapping[str, Any]) -> ConfigDict:
@@ -228,8 +247,9 @@ def validated(config: ConfigDict) -> ConfigDict:
     if root and "://" not in root:  # The run's record must hold in any working directory.
         root = os.path.abspath(os.path.expanduser(root))
     config = with_changes(config, {"data.root": root})
-    stated = SETTINGS.keys() - open_keys(config)
-    if config.effort != "none" and any(_TUNED in SETTINGS[key].needs for key in stated):
+    stated = {key: SETTINGS[key] for key in SETTINGS.keys() - open_keys(config)}
+    wants_tuning = any(_TUNED in s.needs and config[key] != s.idle for key, s in stated.items())
+    if config.effort != "none" and wants_tuning:
         config = with_suggestions(config, {"model.frozen": False})
     model, settings = config.model, settings_of(config)
     for key, setting in SETTINGS.items():
@@ -249,8 +269,7 @@ def validated(config: ConfigDict) -> ConfigDict:
 
 
 def _build(recipe: Settings, given: Settings, stated: frozenset[str]) -> ConfigDict:
-    # `_checked` sees to the types.
-    config = ConfigDict(nested(_followed(recipe, given)), type_safe=False).lock()
+    config = _Section(nested(_followed(recipe, given))).lock()
     config.loss.options.unlock()
     vars(config)["_origin"] = _Origin(recipe, given, settings_of(config), stated)
     return config

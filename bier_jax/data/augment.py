@@ -20,12 +20,11 @@ class Augmentation:
     min_area: float = 1.0  # Below 1, the crop's area and shape vary and it is resized.
     distortion: float = 0.0  # The strength of a random rotation, shear, scale and shift.
     lighting: float = 0.0  # The strength of a random change of contrast and brightness.
-    mirrored_classes: bool = False  # A class's mirror image is a class of its own.
-    turned_classes: bool = False  # So is each quarter turn of either.
+    turned_classes: bool = False  # Each quarter turn and mirror image is a class of its own.
 
     @property
     def class_variants(self) -> int:
-        return 8 if self.turned_classes else 2 if self.mirrored_classes else 1
+        return 8 if self.turned_classes else 1
 
 
 def centre_crop(images: Array, size: Size) -> Array:
@@ -46,13 +45,12 @@ def augment(
                 f"Images of {images.shape[1]} x {images.shape[2]} pixels cannot be given quarter "
                 "turns. Use a square size, or switch turned_classes off."
             )
-        variant = _variants(turn_key, labels, 8)
+        # One variant per class and batch, so that its images stay positives of each other.
+        draw = jax.vmap(lambda y: jax.random.randint(jax.random.fold_in(turn_key, y), (), 0, 8))
+        variant = draw(labels)
         images, labels = jax.vmap(_turn)(images, variant), labels * 8 + variant
     uniform = jax.random.uniform(view_key, (len(images), 7))
     mirrored = (uniform[:, 0] < 0.5) & how.flip
-    if how.mirrored_classes:
-        mirrored = _variants(turn_key, labels, 2) == 1
-        labels = labels * 2 + mirrored
     if how.distortion:
         views = jax.vmap(lambda x, u: _distort(x, u, size, how.distortion))(images, uniform[:, 1:])
         views = jnp.where(mirrored[:, None, None, None], views[:, :, ::-1], views)
@@ -61,11 +59,6 @@ def augment(
     if how.lighting:
         views = _light(views, jax.random.fold_in(view_key, 1), how.lighting)
     return views, labels
-
-
-def _variants(key: Array, labels: Array, count: int) -> Array:
-    """One for each class and batch, so that its images stay positives of each other."""
-    return jax.vmap(lambda y: jax.random.randint(jax.random.fold_in(key, y), (), 0, count))(labels)
 
 
 def _light(views: Array, key: Array, strength: float) -> Array:

@@ -9,6 +9,8 @@ from bier_jax.metrics.embeddings import Embeddings
 from bier_jax.metrics.neighbours import nearest
 from bier_jax.metrics.retrieval import each_query
 
+# Fewer values say too little of the noise, so very few classes are each cut into parts.
+_LEAST_MERITS = 5
 NAMES = {
     "new_map@r": "MAP@R on new classes",
     "known_map@r": "on known classes",
@@ -46,8 +48,11 @@ def summary(folds: Sequence[OpenSetScores]) -> dict[str, Any]:
     scores = dict(zip(NAMES, (ranking[~is_known], ranking[is_known], telling), strict=True))
     figures = {key: float(np.nanmean(v)) for key, v in scores.items() if not np.isnan(v).all()}
     both = np.concatenate([ranking, telling])
-    classes = np.unique(np.tile(labels, 2)[~np.isnan(both)], return_inverse=True)[1]
-    merits = np.bincount(classes, both[~np.isnan(both)]) / np.bincount(classes)
+    names, classes = np.unique(labels, return_inverse=True)
+    parts = -(-_LEAST_MERITS // len(names))
+    units = np.tile(classes * parts + np.arange(len(labels)) % parts, 2)
+    units = np.unique(units[~np.isnan(both)], return_inverse=True)[1]
+    merits = np.bincount(units, both[~np.isnan(both)]) / np.bincount(units)
     return figures | {"merits": merits.tolist()}
 
 

@@ -26,6 +26,9 @@ def account(chosen: Candidate, sides: Sides, judge: Judge, record: Record) -> di
         told["untrained"], untrained_sides = judge.test(judge.backbone, per_learner=False)
         if record.scouting:
             told["gain"] = _gains(sides, untrained_sides)
+    if record.scouting:  # Its validation holds out more than the split's.
+        labels = judge.splits.records.labels[judge.training_rows]
+        told["first_fit"] = {"images": len(labels), "classes": len(np.unique(labels))}
     if chosen.validation:
         for key, candidate in {
             "validation": chosen,

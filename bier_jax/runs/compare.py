@@ -11,7 +11,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bier_jax import __version__, files, mesh
-from bier_jax.config import SETTINGS, settings_of, validated, with_changes
+from bier_jax.config import SETTINGS, open_keys, settings_of, validated, with_changes
 from bier_jax.errors import Diverged, UserError
 from bier_jax.metrics.intervals import estimate
 from bier_jax.metrics.scoring import Metrics
@@ -42,6 +42,8 @@ class _Trials:
 
     def plan(self, config: ConfigDict) -> Plan:
         plan = make_plan(validated(config), self._devices)
+        if config.effort != "none" and "effort" not in open_keys(config):
+            raise UserError("A comparison runs its variants as they are written: leave effort out.")
         if plan.refit == "all":
             raise UserError("A comparison cannot fit on the test classes: unset train.refit=all.")
         return plan

@@ -16,7 +16,7 @@ from bier_jax.data.tasks import task_for
 from bier_jax.errors import UserError
 from bier_jax.metrics import scoring
 from bier_jax.metrics.embeddings import Embeddings
-from bier_jax.runs.folder import RunFolder
+from bier_jax.runs.folder import Run, RunFolder
 from bier_jax.runs.inputs import DataSource, SplitRule
 
 logger = logging.getLogger(__name__)
@@ -36,17 +36,7 @@ def on_test_set(
     else:
         raise UserError(f"{model} is not in a run folder, so it has no test set. Give --data.")
     if results["refit"] == "all":
-        logger.warning(
-            "This model was fitted on its test images too, so these figures are of the fit before "
-            "that. To score the model itself, give other images with --data."
-        )
-        run = folder.finished()
-        sides = (
-            side and scoring.first_learners(side, learners) for side in (run.queries, run.gallery)
-        )
-        ks = [int(key.removeprefix("recall@")) for key in results if key.startswith("recall@")]
-        metrics = scoring.score(*sides, per_learner=True, **{"ks": ks, **options})
-        return metrics | {"data": results["data"]}
+        return _before_refit(folder.finished(), learners, **options)
     record = folder.record()
     dataset = DataSource.of(record.config["data"]).read()
     survey = survey_only(dataset.records, dataset.records.fingerprint())
@@ -64,6 +54,20 @@ def on_test_set(
     options = {"ks": dataset.ks, **options}
     metrics = scoring.score_tests(splits.tests, rows, found, per_learner=True, **options)
     return metrics | {"data": dataset.notes | splits.notes}
+
+
+def _before_refit(run: Run, learners: int, **options: Any) -> scoring.Metrics:
+    logger.warning(
+        "This model was fitted on its test images too, so these figures are of the fit before "
+        "that. To score the model itself, give other images with --data."
+    )
+    assert run.queries
+    queries = scoring.first_learners(run.queries, learners)
+    gallery = run.gallery and scoring.first_learners(run.gallery, learners)
+    ks = [int(key.removeprefix("recall@")) for key in run.results if key.startswith("recall@")]
+    options = {"ks": ks, **options}
+    metrics = scoring.score(queries, gallery, per_learner=True, **options)
+    return metrics | {"data": run.results["data"], "before_refit": True}
 
 
 def on_records(

@@ -9,7 +9,7 @@ from bier_jax.training.judge import Candidate
 
 _SPLITS = {
     "by class": "of classes that training never saw (the split is by class)",
-    "by image": "of classes that training saw (the split is by image)",
+    "by image": "of the data's own classes (the split is by image)",
 }
 
 
@@ -41,7 +41,7 @@ def _backbone(candidate: Candidate) -> str:
     if not isinstance(extractor := candidate.model.extractor, ImageExtractor):
         return "the given vectors"
     backbone, (height, width) = extractor.backbone, extractor.backbone.size
-    part = "the centre" if backbone.fit == "crop" else "all"
+    part = "all" if backbone.fit != "crop" and backbone.size == backbone.resize else "the centre"
     return f"{backbone.name} on {part} of a photo at {height} x {width} px"
 
 
@@ -64,9 +64,9 @@ def _figures(results: Mapping[str, Any], scored: Candidate, floor: Candidate) ->
     )
     if results["refit"] == "all":
         yield (
-            f"Those figures are of an earlier fit, on {_images(scored)}, since the saved model "
-            "has learnt from the test images too."
-        )
+            "Those figures are of an earlier fit, on {images:,} images of {classes:,} classes, "
+            "since the saved model has learnt from the test images too."
+        ).format_map(results["first_fit"])
 
 
 def _points(mean: float, interval: float | None) -> str:
@@ -83,4 +83,4 @@ def _advice(results: Mapping[str, Any], findings: Mapping[str, Any]) -> Iterator
             f"{len(doubted):,}. Look through suspects.csv, mend what is wrong, and train again."
         )
     if results["kept"] == "backbone":
-        yield "The model is ready to use. More classes, and more images of each, may improve it."
+        yield "The model is ready to use. Training gains more with more classes and images."

@@ -66,14 +66,6 @@ def test_views_need_not_be_square():
         views_of(tall, (4, 2), turned_classes=True)
 
 
-def test_a_mirrored_class_has_a_label_of_its_own():
-    labels = np.arange(200) // 4
-    views, found = views_of(IMAGE, 6, labels, mirrored_classes=True)
-    assert (found // 2 == labels).all() and len(set(found)) == 50 and len(set(found % 2)) == 2
-    expected = np.where((found % 2)[:, None, None, None], IMAGE[:, ::-1], IMAGE)
-    np.testing.assert_array_equal(views, expected)
-
-
 def test_lighting_scales_contrast_and_brightness_within_its_strength():
     dull = (100 + IMAGE // 16).astype(np.uint8)
     views = views_of(dull, 6, lighting=0.5)[0].reshape(200, -1)

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -213,13 +214,15 @@ def test_a_refit_logs_after_the_runs_steps_and_an_extension_replaces_it(photos, 
         assert [path.name for path in tmp_path.glob("checkpoints/refit*")] == [f"refit-{steps}"]
 
 
-def test_a_refit_on_all_classes_changes_the_model_and_not_the_figures(photos, tmp_path):
+def test_a_refit_on_all_classes_changes_the_model_and_not_the_figures(bier, photos, tmp_path):
     plain, final = (
         tiny.train(photos, tmp_path / refit, FROZEN | {"train.refit": refit})
         for refit in ("none", "all")
     )
     assert (final["map@r"], final["refit"]) == (plain["map@r"], "all")
     assert bier_jax.load(tmp_path / "none").model_id != bier_jax.load(tmp_path / "all").model_id
+    scored = json.loads(bier("evaluate", f"--model={tmp_path}/all", "--json"))
+    assert scored["map@r"] == pytest.approx(plain["map@r"])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Runs that choose their own settings, with tiny stand-ins for the two pretrained backbones."""
 
+import copy
 import csv
 import shutil
 
@@ -11,7 +12,7 @@ from PIL import Image
 import bier_jax
 from bier_jax import UserError, mesh
 from bier_jax.backbones.description import REGISTERED, Description, registered
-from bier_jax.config import validated
+from bier_jax.config import open_keys, validated
 from bier_jax.runs import pipeline
 from bier_jax.runs.data import RunData
 from bier_jax.runs.folder import RunFolder
@@ -90,7 +91,11 @@ def test_tall_things_that_differ_at_their_ends_are_seen_whole(backbones, tmp_pat
         return pixels
 
     lamps = write(tmp_path / "lamps", lamp)
-    assert dict(chosen(lamps).image) == {"fit": "stretch", "size": (16, 8), "resize": (16, 8)}
+    assert dict(chosen(lamps, {"effort": "quick"}).image) == {
+        "fit": "stretch",
+        "size": (16, 8),
+        "resize": (16, 8),
+    }
     assert chosen(lamps, {"image.fit": "crop", "effort": "quick"}).image.fit == "crop"
 
 
@@ -194,3 +199,19 @@ def test_a_config_file_keeps_what_it_states_even_at_the_default(backbones, photo
     found, _ = scout(asked, RunData(make_plan(asked, mesh.Devices.first()), may_be_tiny=True))
     assert (found.train.refit, found.head.centring) == ("none", 1)
     assert len(found.head.shrinkages) == 1
+
+
+def test_a_setting_counts_as_given_when_it_is_assigned_or_implied(photos):
+    asked = config(photos, {"loss.options.alpha": 3, "head.whiten_again": False})
+    assert asked.model.frozen and {"model.frozen", "loss.name"} & open_keys(asked) == {
+        "model.frozen"
+    }
+    asked.model.frozen = True
+    assert "model.frozen" not in open_keys(validated(copy.deepcopy(asked)))
+
+
+def test_a_large_gain_counts_though_there_are_only_two_classes(tmp_path):
+    labels, random = np.arange(200) % 2, np.random.default_rng(0)
+    vectors = np.c_[labels + random.normal(0, 0.1, 200), random.normal(0, 5, (200, 7))]
+    np.savez(tmp_path / "v.npz", embeddings=vectors, labels=labels)
+    assert chosen(tmp_path / "v.npz").train.steps != 0

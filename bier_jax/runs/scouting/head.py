@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
+import statistics
 from typing import NamedTuple
-
-import numpy as np
 
 from bier_jax import mesh
 from bier_jax.config import Settings
@@ -58,14 +57,15 @@ def choose_head(trials: Trials, view: Settings) -> Settings:
         return open_set.summary([judge.scores(candidate(judge)) for judge in judges])
 
     def merit(option: Whitening) -> tuple[bool, float]:
-        return is_harmless(validated(option), floor), np.mean(validated(option)["merits"])
+        return is_harmless(validated(option), floor), statistics.fmean(validated(option)["merits"])
 
     floor, best = validated(None), Whitening(shrinkages[0], centrings[0])
     for shrinkage in shrinkages[1:]:
         if merit(further := best._replace(shrinkage=shrinkage)) < merit(best):
             break
         best = further
-    best = max((best._replace(centring=centring) for centring in centrings), key=merit)
+    others = [best._replace(centring=centring) for centring in centrings]
+    best = max([*others, Whitening(shrinkages[0], centrings[-1])], key=merit)
 
     found = validated(best)
     figures = ", ".join(
@@ -77,5 +77,6 @@ def choose_head(trials: Trials, view: Settings) -> Settings:
         trials.tell(f"A head beats the backbone alone over {len(judges)} folds: {figures}.")
         # One fold must not overturn all of them.
         return best.settings | {"train.fall_back": False}
-    trials.tell(f"No head is clearly better than the backbone alone. The best has {figures}.")
+    flaw = "gains no more than the noise" if is_harmless(found, floor) else "loses on some figure"
+    trials.tell(f"The backbone alone is kept, since the best head {flaw}: {figures}.")
     return best.settings | {"train.steps": 0}

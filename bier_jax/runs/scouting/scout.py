@@ -5,7 +5,7 @@ import logging
 from ml_collections import ConfigDict
 
 from bier_jax import mesh
-from bier_jax.config import Settings, reads_vectors, with_changes, with_suggestions
+from bier_jax.config import Settings, reads_vectors, validated, with_changes, with_suggestions
 from bier_jax.data.records import Role
 from bier_jax.runs import forecast
 from bier_jax.runs.data import RunData
@@ -14,7 +14,7 @@ from bier_jax.runs.plan import make_plan
 from bier_jax.runs.scouting import head, views
 from bier_jax.runs.scouting.effort import Tuning, effort_named
 from bier_jax.runs.scouting.trials import Trials
-from bier_jax.runs.scouting.tuning import choose_tuning
+from bier_jax.runs.scouting.tuning import choose_tuning, trained_images
 from bier_jax.training.cautious import CautiousJudge
 
 logger = logging.getLogger(__name__)
@@ -24,24 +24,26 @@ _SECONDS_BESIDES_THE_BACKBONE = 30
 
 def scout(config: ConfigDict, data: RunData) -> tuple[ConfigDict, Scouting]:
     """The config with its open keys settled. No test image has a say."""
-    trials, view, tuning = Trials(config, data, effort_named(config.effort)), {}, None
+    trials, tuning = Trials(config, data, effort_named(config.effort)), None
+    view: Settings = {}
     if not reads_vectors(config.data.root):
         tuning = _tuning(trials)
         _announce_duration(trials, tuning)
         view = views.choose_view(trials)
-    validated = head.VALIDATED
-    if not trials.folds(validated):
-        trials.tell("There is too little data to learn from and to tell whether that helps.")
-        choices: Settings = view | {"train.steps": 0}
+    choices, most = view | {"train.steps": 0}, head.VALIDATED
+    if config.train.steps == 0:
+        trials.tell("Nothing is trained, since train.steps is 0.")
+    elif not trials.folds(most):
+        trials.tell("There is too little data to learn from, and to tell whether that helps.")
     elif tuning and (tuned := choose_tuning(trials, view, tuning)):
-        choices, validated = tuned, tuning.validated
+        choices, most = tuned, tuning.validated
     else:
         choices = view | head.choose_head(trials, view)
     # A test part that the user has named is theirs to score on later.
     names_test = data.dataset.records.has(Role.TEST | Role.VALIDATION).any()
     choices["train.refit"] = "training" if names_test else "all"
     floor = _spelt_out(trials, view)
-    return with_suggestions(config, choices), Scouting(floor, validated, trials.reasons)
+    return validated(with_suggestions(config, choices)), Scouting(floor, most, trials.reasons)
 
 
 def judge_after(scouting: Scouting, config: ConfigDict, data: RunData) -> CautiousJudge:
@@ -84,7 +86,8 @@ def _announce_duration(trials: Trials, tuning: Tuning | None) -> None:
 
     message = " to ".join(dict.fromkeys(lasting(photos * cost) for cost in (1, max(costs))))
     if tuning:
-        cost = tuning.scale**2 if tuning.scale else max(costs)
-        tuned = cost * (3 * (tuning.trial + tuning.images(photos)) + 4 * photos)
+        cost = tuning.scale**2 if tuning.scale and trials.may_choose(*views.SIDES) else max(costs)
+        images = trained_images(trials, tuning)
+        tuned = cost * (3 * (tuning.trial + images) + 4 * photos)
         message += f", or {lasting(tuned + min(photos, 5 * tuning.validated))} if fine-tuning pays"
     logger.warning("With effort=%s, expect this to take %s.", trials.config.effort, message)

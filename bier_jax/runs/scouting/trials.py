@@ -1,14 +1,17 @@
 """What all trials share: a config's open keys, its data, and the reasons found so far."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
+from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from bier_jax import mesh
 from bier_jax.config import Settings, open_keys, with_changes, with_suggestions
+from bier_jax.data.decode import upright_size
 from bier_jax.data.folds import Fold, make_folds, sample
 from bier_jax.metrics.embeddings import Embeddings
 from bier_jax.metrics.retrieval import each_query
@@ -19,6 +22,14 @@ from bier_jax.training.cautious import CautiousJudge
 from bier_jax.training.corpus import Corpus
 
 logger = logging.getLogger(__name__)
+
+
+class Shape(NamedTuple):
+    """Medians over some photos."""
+
+    aspect: float  # Height over width.
+    elongation: float  # The longer side over the shorter.
+    side: float  # Of a square of the same area.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,5 +75,15 @@ class Trials:
         return CautiousJudge(corpus, self.data.splits, self.frozen(floor), fold=fold, width=width)
 
     @functools.cached_property
+    def shape(self) -> Shape:
+        records, sizes = self.data.dataset.records, []
+        for row in self.sample(self.effort.samples[0]).tolist():
+            with contextlib.suppress(Exception):  # A header that only decoding can mend.
+                sizes.append(upright_size(records.read(row), records.box(row)))
+        heights, widths = np.log(sizes or [(1, 1)]).T
+        logs = [heights - widths, abs(heights - widths), (heights + widths) / 2]
+        return Shape(*np.exp(np.median(logs, axis=1)).tolist())
+
+    @property
     def photos(self) -> int:
         return len(self.data.splits.everything)

@@ -8,6 +8,7 @@ import numpy as np
 from bier_jax import mesh
 from bier_jax.config import Settings
 from bier_jax.core.similarity import l2_normalize
+from bier_jax.data.folds import sample
 from bier_jax.metrics.intervals import estimate
 from bier_jax.runs.scouting import head, views
 from bier_jax.runs.scouting.effort import Tuning
@@ -50,9 +51,7 @@ def choose_tuning(trials: Trials, view: Settings, tuning: Tuning) -> Settings | 
                 "Fine-tuning was not tried: at a size that suits a CPU, it starts too far behind."
             )
             return None
-    devices = mesh.Devices.first().count
-    batch = -(-tuning.batch // devices) * devices
-    batch = batch if trials.may_choose("train.batch_size") else trials.config.train.batch_size
+    batch = _batch_size(trials, tuning)
     settings = tuned | _RECIPE | _mirror_settings(trials, tuned) | {"train.batch_size": batch}
     if not (is_asked_for or _trial_gains(trials, settings, view, tuning)):
         return None
@@ -63,9 +62,23 @@ def choose_tuning(trials: Trials, view: Settings, tuning: Tuning) -> Settings | 
     return settings | lengths
 
 
+def trained_images(trials: Trials, tuning: Tuning) -> float:
+    """Over both fits."""
+    if (steps := trials.config.train.steps) > 0:
+        return steps * _batch_size(trials, tuning) / _FIRST_FIT_SHARE
+    return tuning.images(trials.photos)
+
+
+def _batch_size(trials: Trials, tuning: Tuning) -> int:
+    if not trials.may_choose("train.batch_size"):
+        return trials.config.train.batch_size
+    devices = mesh.Devices.first().count
+    return -(-max(tuning.batch, 4 * trials.config.train.per_class) // devices) * devices
+
+
 def _mirror_settings(trials: Trials, view: Settings) -> Settings:
     """A mirror image is another thing if mirroring moves the photos of one class the same way."""
-    if not trials.may_choose("augment.flip", "augment.mirrored_classes", "model.flip_average"):
+    if not trials.may_choose("augment.flip", "model.flip_average"):
         return {}
     count = trials.effort.samples[0]
     plain, averaged = (
@@ -81,7 +94,7 @@ def _mirror_settings(trials: Trials, view: Settings) -> Settings:
             agreements.append((own @ own.T)[np.triu_indices(len(own), 1)].mean())
     is_handed = estimate(agreements).low > 0
     logger.info("A mirror image counts as %s thing.", "another" if is_handed else "the same")
-    return {"augment.flip": not is_handed, "augment.mirrored_classes": is_handed}
+    return {"augment.flip": not is_handed}
 
 
 def _trial_gains(trials: Trials, settings: Settings, view: Settings, tuning: Tuning) -> bool:
@@ -91,15 +104,13 @@ def _trial_gains(trials: Trials, settings: Settings, view: Settings, tuning: Tun
     judge = trials.judge(corpus, floor=view, fold=fold)
     logger.info("Trying %d steps of fine-tuning.", steps)
     intervals = dataclasses.replace(plan.recipe.intervals, validate=steps, log=steps)
-    fit = Fit(
-        dataclasses.replace(plan.recipe, intervals=intervals), Part(corpus, fold.fitted), steps
-    )
+    rows = np.union1d(fold.gallery, sample(judge.splits.records, fold.fitted, tuning.trial))
+    fit = Fit(dataclasses.replace(plan.recipe, intervals=intervals), Part(corpus, rows), steps)
     fit.compile()
-    shape = plan.recipe.starts.head
     candidates = (
-        head.GENTLE.candidate(shape, fit.part),
+        best_snapshot(fit, Journal(), last=0),
         best_snapshot(fit, Journal(), last=steps),
-        head.GENTLE.candidate(shape, Part(judge.floor, fold.gallery)),
+        head.GENTLE.candidate(plan.recipe.starts.head, Part(judge.floor, fold.gallery)),
     )
     start, end, rival = (judge.validated(c, per_learner=False).validation for c in candidates)
     assert start and end and rival

@@ -1,14 +1,11 @@
 """Chooses the backbone and how it sees a photo, by how the backbone alone ranks samples."""
 
-import contextlib
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from bier_jax.backbones.description import Description
 from bier_jax.config import SETTINGS, Settings
-from bier_jax.data.decode import upright_size
 from bier_jax.metrics.intervals import estimate
 from bier_jax.model.extractor import ImageExtractor
 from bier_jax.runs.scouting.trials import Trials
@@ -26,24 +23,6 @@ _ELONGATED = 2.0  # The centre crop of such a photo loses most of it.
 _LARGER = 1.5
 
 
-class Shape(NamedTuple):
-    """Medians over some photos."""
-
-    aspect: float  # Height over width.
-    elongation: float  # The longer side over the shorter.
-    side: float  # Of a square of the same area.
-
-
-def shape_of_photos(trials: Trials) -> Shape:
-    records, sizes = trials.data.dataset.records, []
-    for row in trials.sample(trials.effort.samples[0]).tolist():
-        with contextlib.suppress(Exception):  # A header that only decoding can mend.
-            sizes.append(upright_size(records.read(row), records.box(row)))
-    heights, widths = np.log(sizes or [(1, 1)]).T
-    medians = np.median([heights - widths, abs(heights - widths), (heights + widths) / 2], axis=1)
-    return Shape(*np.exp(medians).tolist())
-
-
 def backbone_of(trials: Trials, view: Settings) -> Description:
     extractor = trials.frozen(view).untrained.extractor
     assert isinstance(extractor, ImageExtractor)
@@ -52,9 +31,10 @@ def backbone_of(trials: Trials, view: Settings) -> Description:
 
 def whole_photo(trials: Trials, view: Settings, *, scale: float) -> Settings:
     """The view with all of a photo, in its typical shape, at `scale` times the side."""
-    backbone, aspect = backbone_of(trials, view), shape_of_photos(trials).aspect
-    if not trials.may_choose(*SIDES):
-        return view | {"image.fit": "stretch"}
+    backbone, aspect = backbone_of(trials, view), trials.shape.aspect
+    if not trials.may_choose(*SIDES):  # The side that is not given follows, with no margin.
+        given = backbone.resize if trials.may_choose("image.size") else backbone.size
+        return view | {"image.fit": "stretch"} | dict.fromkeys(SIDES, given)
     stretch = np.clip(aspect, 1 / 4, 4) ** np.array([0.5, -0.5])
     size = _in_patches(backbone, scale * math.sqrt(math.prod(backbone.size)) * stretch)
     return view | {"image.fit": "stretch"} | dict.fromkeys(SIDES, size)
@@ -86,7 +66,7 @@ def rivals(trials: Trials) -> dict[str, float]:
 
 
 def _best_fit(trials: Trials, view: Settings) -> Settings:
-    elongation = shape_of_photos(trials).elongation
+    elongation = trials.shape.elongation
     if elongation < _NEARLY_SQUARE or not trials.may_choose("image.fit"):
         return view
     whole = whole_photo(trials, view, scale=1)
@@ -110,7 +90,7 @@ def _best_size(trials: Trials, view: Settings) -> Settings:
     if estimate(change).low - 3 / len(change) > -_NEAR_EQUAL:
         trials.tell("Smaller images rank as well as the usual size, and cost half as much.")
         return scaled(1 / _LARGER)
-    if shape_of_photos(trials).side < _LARGER * min(backbone.size):
+    if trials.shape.side < _LARGER * min(backbone.size):
         return view
     return _if_clearly_better(trials, view, scaled(_LARGER), "A larger image")
 
