@@ -38,7 +38,7 @@ _ON_CPU = {
         (96, 192),
         COSTLIER_BACKBONES,
         tries_costly_views=False,
-        tuning=Tuning(scale=0.45, batch=32, trial=768, budget=12_000, validated=128),
+        tuning=Tuning(scale=0.54, batch=32, trial=768, budget=8_500, validated=128),
     ),
     "thorough": Effort(
         (192, 384, 768),
