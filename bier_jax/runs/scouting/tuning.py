@@ -9,7 +9,7 @@ from bier_jax import mesh
 from bier_jax.config import Settings
 from bier_jax.core.similarity import l2_normalize
 from bier_jax.data.folds import sample
-from bier_jax.metrics.intervals import estimate
+from bier_jax.metrics.intervals import Estimate, estimate
 from bier_jax.runs.scouting import head, views
 from bier_jax.runs.scouting.effort import Tuning
 from bier_jax.runs.scouting.trials import Trials
@@ -33,6 +33,7 @@ _RECIPE: Settings = head.GENTLE.settings | {
 }
 # The most of a backbone's errors that tuning on a user's folder can be hoped to remove.
 _REACH = 0.4
+_NEGLIGIBLE_SHARE = 0.2
 _FIRST_FIT_SHARE = 0.3
 _VALIDATIONS = 3
 
@@ -77,24 +78,34 @@ def _batch_size(trials: Trials, tuning: Tuning) -> int:
 
 
 def _mirror_settings(trials: Trials, view: Settings) -> Settings:
-    """A mirror image is another thing if mirroring moves the photos of one class the same way."""
+    """A mirror image is the same thing if what mirroring changes says little of a photo's class.
+
+    Taking it for the same in error costs more than the opposite, so that must be shown.
+    """
     if not trials.may_choose("augment.flip", "model.flip_average"):
         return {}
     count = trials.effort.samples[0]
-    plain, averaged = (
+    plain, unchanged = (
         trials.features(view | {"model.flip_average": flag}, count) for flag in (False, True)
     )
-    moves = plain - averaged
-    moves = np.asarray(l2_normalize(moves - moves.mean(0)))
     labels = trials.data.splits.records.labels[trials.sample(count)]
-    agreements = []
-    for label in np.unique(labels):
-        own = moves[labels == label]
-        if len(own) > 1:
-            agreements.append((own @ own.T)[np.triu_indices(len(own), 1)].mean())
-    is_handed = estimate(agreements).low > 0
-    logger.info("A mirror image counts as %s thing.", "another" if is_handed else "the same")
-    return {"augment.flip": not is_handed}
+    changed, whole = _agreement(plain - unchanged, labels), _agreement(unchanged, labels)
+    is_same = changed.high < _NEGLIGIBLE_SHARE * whole.mean
+    logger.info("A mirror image %s as the same thing.", "counts" if is_same else "does not count")
+    return {"augment.flip": is_same}
+
+
+def _agreement(features: np.ndarray, labels: np.ndarray) -> Estimate:
+    """The mean cosine within each class, once strong directions such as the pose are damped."""
+    centred = np.asarray(l2_normalize(features - features.mean(0)))
+    axes, spreads, _ = np.linalg.svd(centred, full_matrices=False)
+    damped = axes * spreads / np.sqrt(spreads**2 + np.mean(spreads**2) + 1e-12)
+    vectors = np.asarray(l2_normalize(damped))
+    cosines = vectors @ vectors.T
+    np.fill_diagonal(cosines, np.nan)
+    members = [labels == label for label in np.unique(labels)]
+    within = [np.nanmean(cosines[np.ix_(own, own)]) for own in members if own.sum() > 1]
+    return estimate(np.subtract(within, np.nanmean(cosines)))
 
 
 def _trial_gains(trials: Trials, settings: Settings, view: Settings, tuning: Tuning) -> bool:
