@@ -22,9 +22,10 @@ from bier_jax.model.extractor import (
     VectorExtractor,
     same_probe,
 )
-from bier_jax.model.model import Model, digest, untrained_model
+from bier_jax.model.model import Model, Strangers, digest, untrained_model
 
 FORMAT_VERSION = 3
+_STRANGERS = "strangers/"
 _WHAT_TO_GIVE = "Give a finished run's folder, its model/ folder, or a backbone's name on the hub."
 
 
@@ -34,6 +35,8 @@ def save_model(folder: epath.Path, model: Model) -> str:
     model_id = _identity(tensors, settings)
     if model.trained_on is not None:
         tensors["trained_on"] = model.trained_on
+    if model.strangers:
+        tensors |= {_STRANGERS + key: value for key, value in model.strangers._asdict().items()}
     with files.atomic(folder / "model.safetensors") as partial:
         partial.write_bytes(safetensors.numpy.save(tensors, {"model_id": model_id}))
         (folder / "config.json").unlink(missing_ok=True)  # It must never describe other weights.
@@ -100,6 +103,8 @@ def _read(folder: epath.Path, record: dict[str, Any]) -> tuple[Model, list[str]]
     check_format_version(record["format_version"], FORMAT_VERSION, folder)
     try:
         tensors = _read_tensors(folder / "model.safetensors", record["model_id"])
+        notes = [key for key in tensors if key.startswith(_STRANGERS)]
+        strangers = {key.removeprefix(_STRANGERS): tensors.pop(key) for key in notes}
         trained_on, tree = tensors.pop("trained_on", None), unflatten_dict(tensors, "/")
         model = Model(
             _extractor(record),
@@ -108,6 +113,7 @@ def _read(folder: epath.Path, record: dict[str, Any]) -> tuple[Model, list[str]]
             group_sizes=tuple(record["group_sizes"]),
             weighting=record["weighting"],
             trained_on=trained_on,
+            strangers=Strangers(**strangers) if strangers else None,
         )
     except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise _damaged(folder, error) from error

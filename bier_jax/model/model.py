@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,14 @@ from bier_jax.core.similarity import ensemble_embedding, l2_normalize
 from bier_jax.model.extractor import Extractor, ImageExtractor, samples
 
 
+class Strangers(NamedTuple):
+    """How near photos of classes that a fit never saw came to the photos that it was fitted on."""
+
+    scores: np.ndarray  # (N, learners): each photo's top score, under the first 1, 2... learners.
+    classes: np.ndarray  # (N,) numbers.
+    searched: np.ndarray  # (1,): how many photos they were compared with.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
     """A backbone and its head. With no head, the vectors are the backbone's own features."""
@@ -27,6 +35,7 @@ class Model:
     group_sizes: tuple[int, ...]
     weighting: str = "score"
     trained_on: np.ndarray | None = None  # The `content_keys` of its training images, if known.
+    strangers: Strangers | None = None  # Of this fit or the one before it, if its run had any.
 
     @functools.cached_property
     def probe(self) -> list[float]:

@@ -1,14 +1,27 @@
 """What a run says of its model and its data, besides the test's figures."""
 
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bier_jax.audit.findings import examine
+from bier_jax.data.folds import sample
 from bier_jax.metrics.intervals import estimate
+from bier_jax.metrics.neighbours import nearest
 from bier_jax.metrics.retrieval import each_query
+from bier_jax.model.model import Strangers
 from bier_jax.runs.folder import Record, Sides
 from bier_jax.training.judge import Candidate, Judge
+
+_SAMPLED = 2048
+
+
+class Seen(NamedTuple):
+    """Sorted rows of the data, with their features under the first fit."""
+
+    rows: np.ndarray
+    features: np.ndarray
 
 
 def account(chosen: Candidate, sides: Sides, judge: Judge, record: Record) -> dict[str, Any]:
@@ -47,13 +60,37 @@ def _gains(sides: Any, untrained: Any) -> dict[str, dict[str, float | None]]:
     }
 
 
-def audit(chosen: Candidate, judge: Judge) -> dict[str, Any]:
+def look_over(chosen: Candidate, judge: Judge, rows: np.ndarray) -> Seen:
+    return Seen(rows, judge.corpus_of(chosen).features(chosen.model, rows))
+
+
+def strangers(chosen: Candidate, judge: Judge, seen: Seen | None) -> Strangers | None:
+    """What `identify` cannot learn from a gallery of the very classes that a model has learnt.
+
+    It takes all the data if that has been `seen` already, and otherwise a sample.
+    """
+    records, rows = judge.splits.records, judge.splits.everything
+    rows = rows[~np.isin(records.labels[rows], records.labels[judge.training_rows])]
+    if chosen.step is None or not len(rows):
+        return None
+    rows = np.sort(sample(records, rows, _SAMPLED))
+    seen = seen or look_over(
+        chosen, judge, np.union1d(rows, sample(records, judge.training_rows, _SAMPLED))
+    )
+    vectors = chosen.model.vectors(seen.features)
+    new, fitted = (vectors[np.isin(seen.rows, side)] for side in (rows, judge.training_rows))
+    widths = itertools.accumulate(chosen.model.group_sizes)
+    scores = np.hstack([nearest(new[:, :width], fitted[:, :width], 1)[0] for width in widths])
+    classes = np.unique(records.labels[rows], return_inverse=True)[1]
+    return Strangers(scores, classes.astype(np.int32), np.array([len(fitted)]))
+
+
+def audit(judge: Judge, seen: Seen) -> dict[str, Any]:
     """Findings in all the data. A head, and any refit, would have learnt the wrong labels too."""
-    splits, rows = judge.splits, judge.splits.everything
+    splits, rows = judge.splits, seen.rows
     parts = np.select(
         [np.isin(rows, splits.train), np.isin(rows, splits.before_test)],
         ["train", "validation"],
         default="test",
     )
-    features = judge.corpus_of(chosen).features(chosen.model, rows)
-    return examine(judge.corpus.dataset.records.take(rows), features, parts)
+    return examine(judge.corpus.dataset.records.take(rows), seen.features, parts)

@@ -1,6 +1,7 @@
 """A whole run: records, splits, features, candidates, one choice, a refit, the test, the folder."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterator
 
@@ -15,7 +16,7 @@ from bier_jax.errors import UserError
 from bier_jax.metrics.scoring import Metrics
 from bier_jax.model.file import save_model
 from bier_jax.runs import lock
-from bier_jax.runs.account import account, audit
+from bier_jax.runs.account import account, audit, look_over, strangers
 from bier_jax.runs.data import RunData
 from bier_jax.runs.folder import Record, RunFolder, Scouting
 from bier_jax.runs.forecast import announce_duration
@@ -73,12 +74,14 @@ def train(config: ConfigDict, folder: RunFolder) -> Metrics:
         metrics, sides = judge.test(scored) if data.splits.tests else ({}, (None, None))
         results = metrics | account(chosen, sides, judge, record)
         results["refit"] = "none" if final is chosen else plan.refit
-        if findings := scouting and audit(chosen, judge):
+        seen = look_over(chosen, judge, data.splits.everything) if scouting else None
+        model = dataclasses.replace(final.model, strangers=strangers(chosen, judge, seen))
+        if findings := seen and audit(judge, seen):
             models = {"final": final, "scored": scored, "floor": judge.backbone}
             results["verdict"] = verdict(results, record, findings, **models)
         if writes:
             folder.make_way(sides)
-            model_id = save_model(folder.model, final.model)
+            model_id = save_model(folder.model, model)
             if findings:
                 folder.write_findings(findings, as_csv(findings))
             made_by = model_id if scored is final else f"{model_id} before its refit"
