@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 from bier_jax.errors import UserError
 
 if TYPE_CHECKING:
+    from bier_jax.api import index as index
     from bier_jax.api import load as load
+    from bier_jax.api import open_gallery as open_gallery
     from bier_jax.api import train as train
     from bier_jax.backbones.backbone import register_backbone as register_backbone
     from bier_jax.config import default_config as default_config
@@ -19,8 +21,10 @@ __version__ = "0.4.0"
 # Imported on first use, so that `bier --help` and scoring do not wait for JAX.
 _HOMES = {
     "default_config": "config",
+    "index": "api",
     "load": "api",
     "load_config": "config_file",
+    "open_gallery": "api",
     "register_backbone": "backbones.backbone",
     "register_loss": "core.losses",
     "retrieval_metrics": "metrics.retrieval",

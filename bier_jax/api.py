@@ -1,7 +1,7 @@
 """The public functions. Each imports only what it needs, since start-up time counts."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from bier_jax.errors import UserError
@@ -11,7 +11,11 @@ if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
     from bier_jax.embedder import Embedder
+    from bier_jax.gallery.model_choice import ModelChoice
+    from bier_jax.gallery.snapshot import Gallery
     from bier_jax.metrics.embeddings import Embeddings
+
+    AnyModel = Embedder | ModelChoice | PathLike | None
 
 
 def load(model: PathLike, *, learners: int | None = None, precision: str = "auto") -> "Embedder":
@@ -90,38 +94,89 @@ def report(run: PathLike) -> str:
 
 def embed(embedder: "Embedder", paths: Sequence[str], out: PathLike) -> dict[str, Any]:
     """Writes the vectors of files, folders or manifests to `out`, and returns a summary."""
+    from bier_jax.data.vectors import Vectors
+    from bier_jax.gallery.progress import embed_resumably, progress_file
     from bier_jax.metrics.embeddings import save_embeddings
     from bier_jax.outputs import check_output
     from bier_jax.runs.inputs import list_inputs
 
     check_output(out, "embeddings")
-    records = list_inputs(paths)
+    records, progress = list_inputs(paths), progress_file(embedder, out)
     if os.path.realpath(out) in map(os.path.realpath, paths[:1]):
         raise UserError(f"{out} is the input, which would be lost. Give another --out.")
-    found, broken = embedder.embed_records(records)
+    # A head alone is too quick to need resuming, and embedding must work with no cache at all.
+    if isinstance(records.archive, Vectors) or not progress.parent.is_dir():
+        found, broken = embedder.embed_records(records)
+    else:
+        found, broken = embed_resumably(embedder, records, progress)
     save_embeddings(out, found)
+    if progress.exists():
+        progress.unlink()
     return {"images": len(found.vectors), "width": embedder.width, "broken": len(broken)}
 
 
-def search(
-    embedder: "Embedder", gallery: PathLike, images: Sequence[str], k: int, page: str | None
+def index(
+    paths: Sequence[PathLike] | PathLike, gallery: PathLike, model: "AnyModel" = None
+) -> dict[str, int]:
+    """Makes or updates a `.db` gallery of the images in files, folders and manifests.
+
+    Args:
+        paths: what is gone from these is dropped, and the rest of the gallery stays.
+        gallery: the file.
+        model: what `load` takes or returns. A gallery remembers it, so only a new one needs it.
+
+    Returns:
+        How many images were `added`, `changed`, `removed`, `unchanged` and `broken`.
+    """
+    from bier_jax.gallery.update import update
+
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return update(gallery, [os.fspath(path) for path in listed], _choice(model))
+
+
+def open_gallery(gallery: PathLike, model: "AnyModel" = None) -> "Gallery":
+    """Reads a gallery, to search it and to identify by it. An `.npz` needs its `model`."""
+    from bier_jax.gallery.snapshot import Gallery
+
+    return Gallery(gallery, _choice(model))
+
+
+def _choice(model: "AnyModel") -> "ModelChoice":
+    from bier_jax.gallery.model_choice import ModelChoice
+
+    if model is None or isinstance(model, str | os.PathLike):
+        source = None if model is None else os.fspath(model)
+        return ModelChoice(lambda source, learners: load(source, learners=learners), source)
+    return model if isinstance(model, ModelChoice) else ModelChoice.of(model)
+
+
+def answer(
+    embedder: "Embedder",
+    images: Sequence[str],
+    ask: Callable[[Any], list[dict[str, Any]]],
+    *,
+    page: str | None,
+    reranked: bool = False,
 ) -> list[dict[str, Any]]:
-    """The `k` nearest gallery images of each image, as `{"query": ..., "matches": [...]}`."""
-    from bier_jax.gallery.search import matches
+    """What `ask` says of the vector of each image in these paths, with the image as `query`."""
+    import numpy as np
+
     from bier_jax.outputs import check_output
     from bier_jax.runs.inputs import list_inputs
 
     if page:
         check_output(page, "search page")
-    stored = embedder.open_gallery(gallery)
+    ask(np.empty((0, embedder.width)))  # A mistaken option need not wait for the images.
     queries, _ = embedder.embed_records(list_inputs(images))
     assert queries.paths is not None
-    found = zip(queries.paths, matches(queries.vectors, stored, k), strict=True)
-    results = [{"query": str(path), "matches": nearest} for path, nearest in found]
+    results = []
+    for row, found in enumerate(ask(queries.vectors)):
+        box = queries.box(row)
+        results.append({"query": str(queries.paths[row])} | ({"box": box} if box else {}) | found)
     if page:
         from bier_jax.report.search_page import write_search_page
 
-        write_search_page(page, results)
+        write_search_page(page, results, reranked=reranked)
     return results
 
 

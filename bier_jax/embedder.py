@@ -1,12 +1,13 @@
 """A model in use: images to vectors, search and export."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -19,7 +20,8 @@ from bier_jax.data.duplicates import copies_grouped
 from bier_jax.data.records import Records
 from bier_jax.data.vectors import Vectors, split_words, vectors_of
 from bier_jax.errors import UserError
-from bier_jax.gallery import search
+from bier_jax.gallery.model_choice import ModelChoice
+from bier_jax.gallery.snapshot import Gallery
 from bier_jax.metrics.embeddings import Embeddings, load_embeddings
 from bier_jax.metrics.scoring import keep_learners
 from bier_jax.model.extractor import VectorExtractor
@@ -30,14 +32,24 @@ from bier_jax.model.runner import Runner
 logger = logging.getLogger(__name__)
 
 
+class Embedded(NamedTuple):
+    """A batch of records."""
+
+    indices: list[int]
+    vectors: np.ndarray
+    pixels: list[str]  # A digest of each image as the model saw it.
+
+
 class Embedder:
     """`bier_jax.load` makes one. It uses every device of this process."""
 
     def __init__(
         self, source: files.PathLike, *, learners: int | None = None, precision: str = "auto"
     ) -> None:
-        whole, (whole_id, *self._former_ids) = open_model(source)
+        whole, (whole_id, *former_ids) = open_model(source)
         self.group_sizes, self.model_id = keep_learners(whole.group_sizes, whole_id, learners)
+        self.model_ids = [self.model_id, *former_ids]  # All that its vectors may be stored under.
+        self.source = os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
         self.model = model = dataclasses.replace(whole, group_sizes=self.group_sizes)
         devices, dtype = mesh.Devices.local(), mesh.compute_dtype(precision)
         self._runner = Runner(model.extractor, dtype, devices, finish=model.project)
@@ -46,6 +58,10 @@ class Embedder:
     @property
     def width(self) -> int:
         return sum(self.group_sizes)
+
+    @property
+    def batch_size(self) -> int:
+        return self._runner.batch_size
 
     def embed(self, images: Any) -> np.ndarray:
         """(N, width) float32 vectors of paths, files, PIL images or arrays. One gives one row.
@@ -66,30 +82,51 @@ class Embedder:
         """The vectors of every readable image, and what is wrong with each of the others."""
         vectors = np.empty((len(records), self.width), np.float32)
         broken: dict[int, str] = {}
-        keys: list[str] = []
-        done = 0
+        pixels: list[str] = []
+        for batch in self.batches(records, broken):
+            vectors[len(pixels) : len(pixels) + len(batch.vectors)] = batch.vectors
+            pixels += batch.pixels
+        found = self.described(records, vectors[: len(pixels)], pixels=pixels, broken=broken)
+        return found, broken
+
+    def batches(self, records: Records, broken: dict[int, str]) -> Iterator[Embedded]:
+        """The readable records' vectors as they come. `broken` gets the faults of the others."""
+        read: collections.deque[tuple[int, str]] = collections.deque()
         with tqdm(total=len(records), desc="Embedding", unit="image", disable=None, delay=1) as bar:
-            for batch in self._vectors(self._readable(records, broken, keys)):
-                vectors[done : done + len(batch)] = batch
-                done += len(batch)
-                bar.update(len(batch))
-        if not done:
+            for vectors in self._vectors(self._readable(records, broken, read)):
+                indices, pixels = zip(*(read.popleft() for _ in vectors), strict=True)
+                yield Embedded(list(indices), vectors, list(pixels))
+                bar.update(len(vectors))
+
+    def described(
+        self, records: Records, vectors: np.ndarray, *, pixels: list[str], broken: dict[int, str]
+    ) -> Embeddings:
+        """The vectors of the records that are not `broken`, with all that is known of them."""
+        if not len(vectors):
             raise UserError("None of the images can be read.")
         kept = records.take(np.delete(np.arange(len(records)), list(broken)))
-        kept = copies_grouped(kept, np.array(keys)) if keys else kept
+        kept = copies_grouped(kept, np.array(pixels)) if pixels[0] else kept
         origin = {"model_id": self.model_id, "group_sizes": self.group_sizes}
-        return Embeddings.of(kept, vectors[:done], split=split_words(kept.roles), **origin), broken
+        return Embeddings.of(kept, vectors, split=split_words(kept.roles), **origin)
 
     def search(
-        self, images: Any, gallery: Embeddings | files.PathLike, k: int = 5
+        self, images: Any, gallery: Gallery | Embeddings | files.PathLike, k: int = 5
     ) -> list[list[dict[str, Any]]]:
         """For each image, its `k` nearest in the gallery: `{"path": ..., "score": ...}`."""
-        gallery = self.open_gallery(gallery)
-        return search.matches(self.embed(images), gallery, k)
+        return self.open_gallery(gallery).search(images, k)
 
-    def open_gallery(self, gallery: Embeddings | files.PathLike) -> Embeddings:
-        """Reads an embeddings file once, for many searches. Another model's is refused."""
-        return search.open_gallery(gallery, [self.model_id, *self._former_ids])
+    def open_gallery(self, gallery: Gallery | Embeddings | files.PathLike) -> Gallery:
+        """Reads a gallery once, for many searches. Another model's is refused."""
+        if isinstance(gallery, Gallery) and gallery.embedder is self:
+            return gallery
+        return Gallery(gallery, ModelChoice.of(self))
+
+    def check_takes_images(self) -> None:
+        if isinstance(self.model.extractor, VectorExtractor):
+            raise UserError(
+                "This model was trained on vectors, and `bier index` takes images. "
+                "Make its gallery with `bier embed`."
+            )
 
     def export(self, out: files.PathLike, format: str = "onnx") -> None:
         """Writes the model, in float32, as `"onnx"` or `"stablehlo"`, and checks the file."""
@@ -110,26 +147,27 @@ class Embedder:
         )
 
     def _readable(
-        self, records: Records, broken: dict[int, str], keys: list[str]
+        self, records: Records, broken: dict[int, str], read: collections.deque[tuple[int, str]]
     ) -> Iterator[np.ndarray]:
-        """The model's inputs. `broken` gets what cannot be read, and `keys` each image's digest."""
+        """The model's inputs. `broken` gets what cannot be read, and `read` the others' digests."""
         extractor, archive = self.model.extractor, records.archive
         if isinstance(extractor, VectorExtractor):
             if not isinstance(archive, Vectors):
                 raise extractor.refusal
+            read.extend((index, "") for index in range(len(records)))
             yield extractor.checked(vectors_of(records), archive.made_by)
             return
         if isinstance(archive, Vectors):
             raise UserError(
                 "This model takes images, not vectors. Give images, folders or a CSV file."
             )
-        for _, pixels, faults in decode_batches(
+        for indices, pixels, faults in decode_batches(
             records, extractor.geometry, self._runner.batch_size
         ):
             for fault in faults.values():
                 logger.warning("Skipped: %s", fault)
             broken.update(faults)
-            keys.extend(map(digest, pixels))
+            read.extend(zip(indices.tolist(), map(digest, pixels), strict=True))
             yield pixels
 
     def _decoded(self, images: Iterable[Any], geometry: Geometry) -> Iterator[np.ndarray]:

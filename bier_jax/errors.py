@@ -88,13 +88,15 @@ def look_up(kind: str, name: str, table: Mapping[str, T]) -> T:
     return table[name]
 
 
-def assignments(texts: Iterable[str], prefix: str) -> dict[str, str]:
+def assignments(
+    texts: Iterable[str], prefix: str, example: str = "model.learners=1"
+) -> dict[str, str]:
     """`KEY=VALUE` texts by key, of which none may repeat. `prefix` begins a key in messages."""
     values: dict[str, str] = {}
     for text in texts:
         key, equals, value = text.partition("=")
         if not equals:
-            raise UserError(f"'{text}' should be KEY=VALUE, such as model.learners=1.")
+            raise UserError(f"'{text}' should be KEY=VALUE, such as {example}.")
         if key in values:
             raise UserError(f"{prefix}{key} is given twice. Give it once.")
         values[key] = value

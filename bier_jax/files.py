@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
-_REBUILT_CACHES = ("compiled", "features", "pixels", "surveys")
+_REBUILT_CACHES = ("compiled", "features", "galleries", "pixels", "surveys")
 
 
 class Status(NamedTuple):

@@ -15,6 +15,8 @@ from bier_jax.commands import (
     embed,
     evaluate,
     export,
+    identify,
+    index,
     output,
     prepare,
     report,
@@ -25,7 +27,19 @@ from bier_jax.commands.parser import Parser
 from bier_jax.errors import Status, UserError, assignments, causes, may_pass
 from bier_jax.training.stopping import STOP_SIGNALS
 
-COMMANDS = (train, evaluate, embed, search, export, report, compare, prepare, cache)
+COMMANDS = (
+    train,
+    index,
+    search,
+    identify,
+    evaluate,
+    embed,
+    export,
+    report,
+    compare,
+    prepare,
+    cache,
+)
 _CHANGE = "--config."
 _OUT_OF_MEMORY = (
     "The device is out of memory. Free it of other jobs; in training, lower train.batch_size, "
@@ -58,7 +72,7 @@ def execute(argv: Sequence[str]) -> int:
         args = parse(argv)
         args.run(args)
     except KeyboardInterrupt as stop:
-        resumes = argv[0] in ("train", "compare") or argv[0].startswith("-")
+        resumes = argv[0] in ("train", "compare", "index", "embed") or argv[0].startswith("-")
         output.tell(f"{str(stop) or 'Stopped.'}{' Give the same command to go on.' * resumes}")
         return Status.STOPPED
     except Exception as error:

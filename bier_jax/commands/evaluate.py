@@ -19,6 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--k", type=whole_numbers, metavar="K,K", help="the K of Recall@K")
     parser.add_argument("--nmi", action="store_true", help="also cluster, and give the NMI")
+    options.add_rerank(parser)
     options.add_json(parser)
 
 
@@ -27,7 +28,8 @@ def run(args: Namespace) -> None:
 
     if (args.model and args.gallery) or (args.embeddings and args.data):
         args.parser.error("--data goes with --model, and --gallery with --embeddings")
-    wanted = {"nmi": args.nmi} | ({"ks": args.k} if args.k else {})
+    wanted = {"nmi": args.nmi, "rerank": args.rerank, "identify": True}
+    wanted |= {"ks": args.k} if args.k else {}
     if args.model:
         results = api.evaluate_model(options.embedder_of(args), args.model, args.data, **wanted)
     else:

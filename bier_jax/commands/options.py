@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bier_jax.embedder import Embedder
+    from bier_jax.gallery.model_choice import ModelChoice
+    from bier_jax.gallery.snapshot import Gallery
 
 
 def add_config(parser: ArgumentParser) -> None:
@@ -29,12 +31,13 @@ def workdir_of(args: Namespace, prefix: str = "") -> str | Path:
     return args.workdir or Path("runs", prefix + Path(args.config.replace(".py:", "-")).stem)
 
 
-def add_model(parser: ArgumentParser, alternatives: Any = None) -> None:
+def add_model(parser: ArgumentParser, alternatives: Any = None, *, required: bool = True) -> None:
     (alternatives or parser).add_argument(
         "--model",
-        required=alternatives is None,
+        required=required and alternatives is None,
         metavar="DIR",
-        help="a run folder, a model/ folder, or a backbone such as facebook/dinov2-small",
+        help="a run folder, a model/ folder, or a backbone such as facebook/dinov2-small"
+        + "; a .db gallery remembers its own" * (not required),
     )
     parser.add_argument("--learners", type=int, metavar="N", help="keep only the first N learners")
     parser.add_argument(
@@ -48,15 +51,54 @@ def add_model(parser: ArgumentParser, alternatives: Any = None) -> None:
     )
 
 
+def model_of(args: Namespace) -> "ModelChoice":
+    from bier_jax.gallery.model_choice import ModelChoice
+
+    def load(source: str, learners: int | None) -> "Embedder":
+        from bier_jax import api, mesh
+
+        mesh.prepare_process()
+        if args.register:
+            from bier_jax.config_file import run_config_file
+
+            run_config_file(args.register)
+        return api.load(source, learners=learners, precision=args.precision)
+
+    return ModelChoice(load, args.model, args.learners)
+
+
 def embedder_of(args: Namespace) -> "Embedder":
-    from bier_jax import api, mesh
+    return model_of(args).load(args.model, args.learners)
 
-    mesh.prepare_process()
-    if args.register:
-        from bier_jax.config_file import run_config_file
 
-        run_config_file(args.register)
-    return api.load(args.model, learners=args.learners, precision=args.precision)
+def add_gallery(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--gallery",
+        required=True,
+        metavar="FILE",
+        help="a .db from `bier index`, or with --model an .npz from `bier embed`",
+    )
+    add_model(parser, required=False)
+
+
+def gallery_of(args: Namespace) -> "Gallery":
+    from bier_jax import api
+
+    return api.open_gallery(args.gallery, model_of(args))
+
+
+def add_queries(parser: ArgumentParser) -> None:
+    add_gallery(parser)
+    parser.add_argument("--k", type=int, default=5, help="how many neighbours (default: 5)")
+    add_json(parser)
+    parser.add_argument("--html", metavar="FILE.html", help="also write a page of pictures")
+    parser.add_argument("images", nargs="+", metavar="IMAGE", help="images, folders or manifests")
+
+
+def add_rerank(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--rerank", action="store_true", help="expand each query with its nearest neighbours"
+    )
 
 
 def add_json(parser: Any) -> None:

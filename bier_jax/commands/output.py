@@ -3,10 +3,13 @@
 import contextlib
 import json
 import logging
+import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+_SHOWN = ("path", "score", "id", "box")  # In their own way, or not at all.
 
 
 def plain(text: str) -> str:
@@ -47,6 +50,27 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
+def print_matches(results: Sequence[Mapping[str, Any]], as_json: bool) -> None:
+    for result in results:
+        if as_json:
+            say(json.dumps(result))
+            continue
+        title = _named(result["query"], result.get("box"))
+        if "confidence" in result:
+            # Rounding up could show an unknown at the very confidence that earns a label.
+            confidence = math.floor(1e4 * result["confidence"]) / 1e4
+            title += f": {result['label'] or 'unknown'} (confidence {confidence:.4f})"
+        say(plain(title) + "\n      no match" * (not result["matches"]))
+        for rank, match in enumerate(result["matches"], start=1):
+            others = (f"{key}={cell}" for key, cell in match.items() if cell and key not in _SHOWN)
+            words = "  ".join([_named(match["path"], match.get("box")), *others])
+            say(f"{rank:4}  {match['score']:7.4f}  {plain(words)}")
+
+
+def _named(path: str, box: Sequence[float] | None) -> str:
+    return f"{path} [{', '.join(f'{side:g}' for side in box)}]" if box else path
+
+
 def print_results(results: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         say(json.dumps(results))
@@ -68,7 +92,11 @@ def _print_figures(results: Mapping[str, Any]) -> None:
     keys = [key for key in results if key.startswith("recall@")]
     keys += [key for key in ("map@r", "r_precision", "map", "nmi") if key in results]
     rows = [[key, *(f"{column[key]:.2%}" for column in columns.values())] for key in keys]
-    say(table([["", *columns], *rows]))
+    for key in results:
+        if key.startswith("identified@"):
+            shares = (column.get(key) for column in columns.values())
+            rows.append([key, *("-" if share is None else f"{share:.2%}" for share in shares)])
+    say(table([["reranked" if results.get("reranked") else "", *columns], *rows]))
     say(
         f"{results['queries']:,.0f} queries; "
         f"{results['queries_without_match']:,.0f} more had no match to find."

@@ -1,28 +1,34 @@
 """Find the nearest images in a gallery."""
 
-import json
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from bier_jax.commands import options, output
+from bier_jax.errors import assignments
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.add_model(parser)
-    parser.add_argument("--gallery", required=True, metavar="FILE.npz", help="from `bier embed`")
-    parser.add_argument("--k", type=int, default=5, help="how many neighbours (default: 5)")
-    options.add_json(parser)
-    parser.add_argument("--html", metavar="FILE.html", help="also write a page of pictures")
-    parser.add_argument("images", nargs="+", metavar="IMAGE", help="images or folders")
+    options.add_queries(parser)
+    parser.add_argument(
+        "--where",
+        action="append",
+        default=[],
+        metavar="COLUMN=VALUE",
+        help="only matches with this label, or this value in a manifest's column",
+    )
+    parser.add_argument("--per-label", type=int, metavar="N", help="at most N matches of a label")
+    options.add_rerank(parser)
 
 
 def run(args: Namespace) -> None:
     from bier_jax import api
 
-    results = api.search(options.embedder_of(args), args.gallery, args.images, args.k, args.html)
-    for result in results:
-        if args.json:
-            output.say(json.dumps(result))
-            continue
-        output.say(output.plain(result["query"]))
-        for rank, match in enumerate(result["matches"], start=1):
-            output.say(f"{rank:4}  {match['score']:7.4f}  {output.plain(match['path'])}")
+    where = assignments(args.where, "--where=", example="label=mug")
+    gallery = options.gallery_of(args)
+
+    def ask(vectors: Any) -> list[dict[str, Any]]:
+        wanted = {"where": where, "per_label": args.per_label, "rerank": args.rerank}
+        return [{"matches": found} for found in gallery.search_vectors(vectors, args.k, **wanted)]
+
+    results = api.answer(gallery.embedder, args.images, ask, page=args.html, reranked=args.rerank)
+    output.print_matches(results, args.json)

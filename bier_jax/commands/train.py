@@ -23,6 +23,7 @@ def run(args: Namespace) -> None:
         cluster.join(*place)
     config = options.config_of(args)
     from bier_jax import api, mesh
+    from bier_jax.config import reads_vectors
 
     workdir = options.workdir_of(args)
     results = api.train(config, workdir)
@@ -30,7 +31,10 @@ def run(args: Namespace) -> None:
         output.print_results(results, args.json)
         if "verdict" in results:
             model = shlex.quote(f"--model={workdir}")
+            making = "index {} --gallery=gallery.db"
+            if reads_vectors(config.data.root):
+                making = "embed {} --out=gallery.npz"
             output.tell(
                 f"Next, open {workdir}/report.html, and make a gallery to search:",
-                f"  bier embed {model} --out=gallery.npz {shlex.quote(config.data.root)}",
+                f"  bier {making.format(model)} {shlex.quote(config.data.root)}",
             )

@@ -53,6 +53,8 @@ class Records:
     rows: np.ndarray | None = None  # positions in `archive`; None if they are 0, 1, 2...
     # Near copies, such as one clip's frames, share a name; "" for none. None if no image has one.
     groups: np.ndarray | None = None
+    # A manifest's other cells as JSON; "" where none lists the image. None if none lists any.
+    columns: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -71,6 +73,7 @@ class Records:
             archive=self.archive,
             rows=rows[chosen],
             groups=None if self.groups is None else _named_groups(self.groups[chosen]),
+            columns=None if self.columns is None else self.columns[chosen],
         )
 
     def read(self, index: int) -> bytes:
@@ -130,6 +133,7 @@ def make_records(
     roles: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     archive: Archive | None = None,
+    columns: ArrayLike | None = None,
 ) -> Records:
     count = len(paths)
     return Records(
@@ -139,6 +143,7 @@ def make_records(
         roles=np.zeros(count, np.uint8) if roles is None else np.asarray(roles, np.uint8),
         archive=archive,
         groups=None if groups is None else _named_groups(np.asarray(groups, dtype=str)),
+        columns=None if columns is None else np.asarray(columns, dtype=object),
     )
 
 
@@ -152,9 +157,8 @@ def concatenate(parts: Sequence[Records]) -> Records:
         np.concatenate([part.labels for part in parts]),
         boxes=None if np.isnan(boxes).all() else boxes,
         roles=np.concatenate([part.roles for part in parts]),
-        groups=np.concatenate(
-            [np.full(len(part), "") if part.groups is None else part.groups for part in parts]
-        ),
+        groups=np.concatenate([_or_blank(part.groups, len(part)) for part in parts]),
+        columns=np.concatenate([_or_blank(part.columns, len(part)) for part in parts]),
     )
 
 
@@ -165,6 +169,10 @@ def file_stamp(path: str | os.PathLike[str]) -> str:
     except OSError:
         return "absent"
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def _or_blank(texts: np.ndarray | None, count: int) -> np.ndarray:
+    return np.full(count, "") if texts is None else texts
 
 
 def _named_groups(groups: np.ndarray) -> np.ndarray | None:

@@ -1,1 +1,1 @@
-"""Stored vectors, and search among them."""
+"""Stored vectors: update, search and identify."""

@@ -1,32 +1,105 @@
-"""The nearest stored vectors of each query."""
+"""The nearest stored vectors of each query: among some rows, and with few of each label."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+import importlib.util
+import logging
+from typing import NamedTuple
 
 import numpy as np
 
-from bier_jax.files import PathLike
-from bier_jax.metrics.embeddings import Embeddings, load_embeddings
+from bier_jax.gallery.approximate import Approximate
+from bier_jax.gallery.contents import Contents
+from bier_jax.metrics import expansion
 from bier_jax.metrics.neighbours import nearest
-from bier_jax.metrics.scoring import check_same_model, first_learners
+
+log = logging.getLogger(__name__)
+
+EXACT_UP_TO = 100_000
+_MOST_APPROXIMATE = 2048  # Further neighbours lie outside the cells that a search visits.
+_ROWS_AT_ONCE = 32_768
+_GROWTH = 8
 
 
-def open_gallery(gallery: Embeddings | PathLike, model_ids: Sequence[str]) -> Embeddings:
-    """The gallery, cut to the model's learners. It must have been made under one of the ids."""
-    found = gallery if isinstance(gallery, Embeddings) else load_embeddings(gallery)
-    whole, _, learners = model_ids[0].partition("+")
-    if learners and found.model_id == whole:
-        found = first_learners(found, int(learners))
-    if found.model_id not in model_ids:
-        check_same_model(model_ids[0], found.model_id)
-    return found
+class Hits(NamedTuple):
+    """One query's, best first."""
+
+    scores: np.ndarray
+    rows: np.ndarray
 
 
-def matches(queries: np.ndarray, gallery: Embeddings, k: int) -> list[list[dict[str, Any]]]:
-    """Each query's neighbours. A gallery without paths is named by row number."""
+class Searcher:
+    def __init__(self, contents: Contents) -> None:
+        self._contents, self._vectors = contents, contents.embeddings.vectors
 
-    def match(row: int, score: float) -> dict[str, Any]:
-        return {"path": str(row if gallery.paths is None else gallery.paths[row]), "score": score}
+    @functools.cached_property
+    def approximate(self) -> Approximate | None:
+        if len(self._vectors) <= EXACT_UP_TO or self._contents.keys is None:
+            return None
+        if not importlib.util.find_spec("faiss"):
+            log.warning("A gallery this large is faster with: pip install 'bier_jax[faiss]'")
+            return None
+        return Approximate(self._vectors, self._contents.keys, self._contents.name)
 
-    scores, rows = nearest(queries, gallery.vectors, k)
-    return [list(map(match, *found)) for found in zip(rows.tolist(), scores.tolist(), strict=True)]
+    def search(
+        self,
+        queries: np.ndarray,
+        k: int,
+        *,
+        rows: np.ndarray | None = None,
+        per_label: int | None = None,
+        rerank: bool = False,
+    ) -> list[Hits]:
+        """The `k` best of `rows` for each unit vector. Images with no label count as one label."""
+        if not len(self._vectors if rows is None else rows):
+            return [Hits(np.zeros(0), np.zeros(0, int))] * len(queries)
+        if rerank:
+            first = self._nearest(queries, expansion.NEIGHBOURS, rows)
+            scores, neighbours = map(np.stack, zip(*first, strict=True))
+            queries = expansion.expanded(queries, self._vectors, neighbours, scores=scores)
+        if per_label is None:
+            return self._nearest(queries, k, rows)
+        codes = self._contents.labels.codes
+        sizes = self._label_sizes if rows is None else np.bincount(codes[rows])
+        k = min(k, int(np.minimum(sizes, per_label).sum()))
+        found: dict[int, Hits] = {}
+        pending, wanted = list(range(len(queries))), k
+        while pending:
+            wanted *= _GROWTH
+            for at, hits in zip(
+                pending, self._nearest(queries[pending], wanted, rows), strict=True
+            ):
+                kept = np.flatnonzero(repeats(codes[hits.rows]) < per_label)[:k]
+                found[at] = Hits(hits.scores[kept], hits.rows[kept])
+            pending = [at for at in pending if len(found[at].rows) < k]
+        return list(found.values())
+
+    @functools.cached_property
+    def _label_sizes(self) -> np.ndarray:
+        return np.bincount(self._contents.labels.codes)
+
+    def _nearest(self, queries: np.ndarray, k: int, rows: np.ndarray | None) -> list[Hits]:
+        if rows is None and k <= _MOST_APPROXIMATE and (index := self.approximate):
+            found = [index.nearest(query, k) for query in queries]
+            return [
+                Hits(*hits) if hits else self._exact(query[None], k, None)[0]
+                for query, hits in zip(queries, found, strict=True)
+            ]
+        return self._exact(queries, k, rows)
+
+    def _exact(self, queries: np.ndarray, k: int, rows: np.ndarray | None) -> list[Hits]:
+        if rows is None:
+            return list(map(Hits, *nearest(queries, self._vectors, k)))
+        scores, found = np.zeros((len(queries), 0), np.float32), np.zeros((len(queries), 0), int)
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            part = rows[start : start + _ROWS_AT_ONCE]
+            more, places = nearest(queries, self._vectors[part], k)
+            scores, found = np.hstack([scores, more]), np.hstack([found, part[places]])
+            best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+            scores, found = (np.take_along_axis(side, best, axis=1) for side in (scores, found))
+        return list(map(Hits, scores, found))
+
+
+def repeats(keys: np.ndarray) -> np.ndarray:
+    """How many times each key has come before."""
+    order = np.argsort(keys, kind="stable")
+    return np.argsort(order) - np.searchsorted(keys[order], keys)

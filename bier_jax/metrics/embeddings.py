@@ -52,6 +52,12 @@ class Embeddings:
             **origin,
         )
 
+    def box(self, row: int) -> list[float] | None:
+        """A row's box, in the fewest digits that its float32 needs; None for a whole image."""
+        if self.boxes is None or np.isnan(self.boxes[row, 0]):
+            return None
+        return [float(str(side)) for side in self.boxes[row]]
+
     def take(self, rows: ArrayLike | slice) -> "Embeddings":
         """The embeddings at these positions, or where this mask is true."""
         at: Any = rows

@@ -9,6 +9,8 @@ import numpy as np
 from bier_jax.errors import UserError
 from bier_jax.metrics.diagnostics import correlations, learner_metrics
 from bier_jax.metrics.embeddings import Embeddings
+from bier_jax.metrics.expansion import reranked
+from bier_jax.metrics.identification import identified
 from bier_jax.metrics.retrieval import task_metrics
 from bier_jax.metrics.task import make_task
 
@@ -35,18 +37,32 @@ def sides(task: Task, rows: np.ndarray, found: Embeddings) -> tuple[Embeddings, 
 
 
 def score(
-    queries: Embeddings, gallery: Embeddings | None, *, per_learner: bool = False, **options: Any
+    queries: Embeddings,
+    gallery: Embeddings | None,
+    *,
+    per_learner: bool = False,
+    rerank: bool = False,
+    identify: bool = False,
+    **options: Any,
 ) -> Metrics:
-    """Retrieval metrics; `options` are those of `retrieval_metrics`."""
+    """Retrieval metrics; `options` are those of `retrieval_metrics`.
+
+    `rerank` changes only the ensemble's ranking. `identify` adds the shares that are identified.
+    """
     if gallery is not None:
         check_same_model(queries.model_id, gallery.model_id)
     task = make_task(queries, gallery)
     if task.gallery_classes[0] == task.gallery_classes[-1]:
         raise UserError("All that is searched is of one class, so any vectors would score 100%.")
     metrics: Metrics = task_metrics(task, **options)
+    if rerank:
+        options.pop("nmi", None)
+        metrics |= task_metrics(reranked(task), **options) | {"reranked": True}
+    if identify:
+        metrics |= identified(task)
     if per_learner and queries.group_sizes:
         # Without `ks` holding 1, the ensemble's Recall@1 is not known yet.
-        ensemble = metrics if "recall@1" in metrics else None
+        ensemble = metrics if "recall@1" in metrics and not rerank else None
         metrics |= learner_metrics(task, queries.group_sizes, ensemble=ensemble)
         metrics |= correlations(queries.vectors, queries.group_sizes)
         metrics["group_sizes"] = list(queries.group_sizes)
@@ -66,11 +82,15 @@ def score_tests(
     for name, draws in tests.items():
         first = score(*sides(draws[0], rows, found), per_learner=per_learner, **options)
         others = [score(*sides(task, rows, found), **options) for task in draws[1:]]
-        averaged = others[0] if others else ()
+        averaged = [key for key in (others[0] if others else ()) if _is_number(first[key])]
         means = {key: float(np.mean([m[key] for m in (first, *others)])) for key in averaged}
         protocols[name], per_learner = first | means, False
     name, headline = next(iter(protocols.items()))
     return headline | ({"headline": name, "protocols": protocols} if len(protocols) > 1 else {})
+
+
+def _is_number(value: Any) -> bool:
+    return value is not None and not isinstance(value, bool)
 
 
 def check_same_model(queries: str | None, gallery: str | None) -> None:

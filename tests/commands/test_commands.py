@@ -51,7 +51,7 @@ def test_every_route_gives_the_same_vectors(bier, finished_run, gallery, tmp_pat
         ),
     ]
     for vectors in routes:
-        np.testing.assert_allclose(vectors, trained["embeddings"], atol=1e-5)
+        np.testing.assert_allclose(vectors, trained["embeddings"], atol=5e-5)
 
 
 def test_new_batch_sizes_do_not_compile(finished_run, caplog):

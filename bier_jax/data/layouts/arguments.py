@@ -28,22 +28,28 @@ def read_arguments(paths: Sequence[str]) -> Records:
 
     What a glob gives is read as the folder that it came from, so the labels are the same.
     """
+    return read_with_origins(paths)[0]
+
+
+def read_with_origins(paths: Sequence[str]) -> tuple[Records, list[str]]:
+    """`read_arguments`, and for each image the path that led to it."""
     if len(paths) == 1 and os.path.isfile(paths[0]):
-        if _is_table(paths[0]):
-            return read_manifest(Path(paths[0]), need_labels=False)[0]
+        if is_table(paths[0]):
+            records = read_manifest(Path(paths[0]), need_labels=False)[0]
+            return records, [paths[0]] * len(records)
         refuse_other_table(Path(paths[0]))
-        return make_records(paths)
+        return make_records(paths), [paths[0]]
     places = {path: tuple(os.path.abspath(path).split(os.sep)) for path in paths}
     folders = {place for path, place in places.items() if os.path.isdir(path)}
-    tables = [path for path in places if _is_table(path)]
+    tables = [path for path in places if is_table(path)]
     # `photos/**` names each folder, and then all that is in it.
     pictures = {
         path: place
         for path, place in places.items()
-        if not _is_table(path) and folders.isdisjoint(place[:depth] for depth in range(len(place)))
+        if not is_table(path) and folders.isdisjoint(place[:depth] for depth in range(len(place)))
     }
     found: list[Records] = []
-    origins: list[str] = []  # for each image, the path that led to it
+    origins: list[str] = []
     other_files: list[str] = []
     for root, members in _trees(pictures, folders.intersection(pictures.values())):
         listing = Listing(other_files=other_files)
@@ -65,7 +71,7 @@ def read_arguments(paths: Sequence[str]) -> Records:
             refuse_other_table(Path(path))
         raise UserError(f"There are no images in or below {', '.join(paths[:3])}. Check the path.")
     if len(paths) == 1:
-        return found[0]
+        return found[0], origins
     spread = collections.Counter(label for part in found for label in set(part.labels.tolist()))
     if joined := [label for label, count in spread.items() if label and count > 1]:
         log.warning("Classes of one name in different paths are joined, such as '%s'.", min(joined))
@@ -73,10 +79,10 @@ def read_arguments(paths: Sequence[str]) -> Records:
     first: dict[object, int] = {}
     for index in sorted(range(len(records)), key=lambda index: ranks[origins[index]]):
         first.setdefault((os.path.abspath(records.paths[index]), records.box(index)), index)
-    return records.take(list(first.values()))
+    return records.take(list(first.values())), [origins[index] for index in first.values()]
 
 
-def _is_table(path: str) -> bool:
+def is_table(path: str) -> bool:
     return path.lower().endswith(MANIFEST_SUFFIXES) and os.path.isfile(path)
 
 

@@ -1,5 +1,6 @@
 """A user's CSV manifest, in our columns or those of open-metric-learning."""
 
+import json
 import logging
 import math
 import re
@@ -69,6 +70,8 @@ def read_manifest(path: Path, *, need_labels: bool) -> tuple[Records, dict[str, 
         raise UserError(f"{path}, line {line}: the split is empty. Use train, validation or test.")
     _check_spelling(path, "label", lines, names=[entry.label for entry in entries])
     _check_spelling(path, "group", lines, names=[entry.group for entry in entries])
+    cells_of = dict(rows)
+    others = _other_columns(header, {columns.get(name) for name in ("path", "label", *box_columns)})
     mend = "Paths are absolute, or start from the manifest's folder."
     has_boxes = any(entry.box for entry in entries)
     has_scored = any(role & ~Role.TRAIN for role in set(roles))
@@ -78,11 +81,30 @@ def read_manifest(path: Path, *, need_labels: bool) -> tuple[Records, dict[str, 
         boxes=[entry.box or (math.nan,) * 4 for entry in entries] if has_boxes else None,
         roles=[role or Role.TRAIN for role in roles] if has_scored else None,
         groups=[entry.group for entry in entries],
+        columns=[_as_json(cells_of[line], others) for line in lines],
     )
     unused = [name for at, name in enumerate(header) if name and at not in columns.values()]
-    if unused:
+    if unused and need_labels:
         log.warning("These columns of %s are not used: %s.", path, ", ".join(unused))
     return records, {"unused_columns": unused} if unused else {}
+
+
+def _other_columns(header: list[str], taken: set[int | None]) -> dict[str, int]:
+    """The place of each other column by its heading. One that repeats gets an underscore."""
+    places: dict[str, int] = {}
+    for at, heading in enumerate(header):
+        if heading and at not in taken:
+            name = unicodedata.normalize("NFC", heading)
+            while name in places:
+                name += "_"
+            places[name] = at
+    return places
+
+
+def _as_json(cells: list[str], places: dict[str, int]) -> str:
+    return json.dumps(
+        {name: unicodedata.normalize("NFC", cells[at]) for name, at in places.items()}
+    )
 
 
 def _entry(row: dict[str, str], box_columns: tuple[str, ...], need_labels: bool) -> _Entry:

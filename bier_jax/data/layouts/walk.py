@@ -91,6 +91,18 @@ def walk_images(folder: str | Path) -> Listing:
     return listing
 
 
+def has_images(folder: str) -> bool:
+    """Whether there is any image below `folder`. It stops at the first."""
+    visited = set()
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        if any(not is_litter(name) and is_image(os.path.join(parent, name)) for name in names):
+            return True
+        is_new = (real := os.path.realpath(parent)) not in visited
+        visited.add(real)
+        subfolders[:] = [name for name in subfolders if is_new and not is_litter(name)]
+    return False
+
+
 def is_image(path: str) -> bool:
     """Whether the file is named as an image, be it broken, or else starts as one."""
     name = path.lower()
