@@ -27,22 +27,23 @@ def _train(network, inputs_at, classes, *, seconds, recipe, most_steps=math.inf)
         if progress >= 1:
             return number
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-            group["lr"] = peak * min(1, 10 * progress) * (1 + math.cos(math.pi * progress)) / 2
+            group["lr"] = peak * min(1, 4 * progress) * (1 + math.cos(math.pi * progress)) / 2
         step(inputs_at(rows), torch.from_numpy(classes[rows]).to(DEVICE))
     return number
 
 
 def _tuned(paths, classes, seconds, recipe):
     size = recipe["size"]
-    views = v2.Compose(
-        [v2.RandomResizedCrop(size, (0.7, 1), (0.9, 1.1), BICUBIC), v2.ColorJitter(0.25, 0.5)]
-    )
+    lighting = v2.ColorJitter(brightness=(0.6, 1.6), contrast=(0.4, 2))
+    views = v2.Compose([v2.RandomResizedCrop(size, (0.7, 1), (0.9, 1.1), BICUBIC), lighting])
     stretch = v2.Resize((size, size), BICUBIC)
 
     def pixels(files, rows):
         return torch.stack([files[row] for row in rows]).to(DEVICE)
 
     network, given = Network("facebook/dinov2-small", size=size), Files(paths[0], stretch)
+    for name, weights in network.trunk.named_parameters():  # As in our own recipe.
+        weights.requires_grad_(name.startswith(("blocks", "norm")))
     held = pixels(given, range(len(given)))
 
     def inputs_at(rows):

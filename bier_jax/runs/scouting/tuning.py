@@ -20,17 +20,19 @@ from bier_jax.training.fit import Fit
 
 logger = logging.getLogger(__name__)
 
-_RECIPE: Settings = head.GENTLE.settings | {
+_RECIPE: Settings = head.GENTLE._replace(shrinkage=0.4).settings | {
     "model.frozen": False,
     "augment.min_area": 0.7,
-    "augment.lighting": 0.5,
+    "augment.lighting": 1.0,
     "head.dropout": 0.0,
     "head.whiten_again": True,
     "loss.name": "supervised_contrastive",
-    "optimizer.learning_rate": 3e-5,
-    "optimizer.head_learning_rate": 1e-3,
-    "optimizer.warmup_share": 0.1,
+    "optimizer.learning_rate": 5e-5,
+    "optimizer.head_learning_rate": 1e-4,
+    "optimizer.warmup_share": 0.25,
 }
+# Adam's first steps knock a transformer over unless the rate rises for a dozen of them.
+_TRIAL_WARMUP_SHARE = 0.5
 # The most of a backbone's errors that tuning on a user's folder can be hoped to remove.
 _REACH = 0.4
 _NEGLIGIBLE_SHARE = 0.2
@@ -54,6 +56,8 @@ def choose_tuning(trials: Trials, view: Settings, tuning: Tuning) -> Settings | 
             return None
     batch = _batch_size(trials, tuning)
     settings = tuned | _RECIPE | _mirror_settings(trials, tuned) | {"train.batch_size": batch}
+    if views.backbone_of(trials, tuned).family == "vit":
+        settings["model.tune_from"] = 1  # Its patch embedding bears only a far lower rate.
     if not (is_asked_for or _trial_gains(trials, settings, view, tuning)):
         return None
     steps = -(-round(_FIRST_FIT_SHARE * tuning.images(trials.photos)) // (batch * _VALIDATIONS))
@@ -110,7 +114,8 @@ def _agreement(features: np.ndarray, labels: np.ndarray) -> Estimate:
 
 def _trial_gains(trials: Trials, settings: Settings, view: Settings, tuning: Tuning) -> bool:
     """Whether the trial's gain, had once more, would pass a head on the frozen `view`."""
-    plan, fold = trials.plan(settings), trials.folds(tuning.validated)[0]
+    plan = trials.plan(settings | {"optimizer.warmup_share": _TRIAL_WARMUP_SHARE})
+    fold = trials.folds(tuning.validated)[0]
     corpus, steps = trials.data.corpus(plan), -(-tuning.trial // plan.recipe.batch_size)
     judge = trials.judge(corpus, floor=view, fold=fold)
     logger.info("Trying %d steps of fine-tuning.", steps)
