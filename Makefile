@@ -13,7 +13,7 @@ test: $(VENV)/.installed-test
 # Between them these tests call every dependency, and save and restore on two hosts.
 LOWEST_TESTS := tests/commands tests/runs/test_checkpoint.py tests/test_cluster.py \
 	tests/test_stored_formats.py tests/data/test_decode.py tests/data/test_download.py \
-	tests/data/test_tfds.py
+	tests/data/test_tfds.py tests/server/test_interface.py
 
 test-lowest:
 	$(PYTHON) -m venv --clear $(VENV)-lowest

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from bier_jax.api import index as index
     from bier_jax.api import load as load
     from bier_jax.api import open_gallery as open_gallery
+    from bier_jax.api import serve as serve
     from bier_jax.api import train as train
     from bier_jax.backbones.backbone import register_backbone as register_backbone
     from bier_jax.config import default_config as default_config
@@ -28,6 +29,7 @@ _HOMES = {
     "register_backbone": "backbones.backbone",
     "register_loss": "core.losses",
     "retrieval_metrics": "metrics.retrieval",
+    "serve": "api",
     "train": "api",
 }
 __all__ = ["UserError", *_HOMES]

@@ -141,6 +141,31 @@ def open_gallery(gallery: PathLike, model: "AnyModel" = None) -> "Gallery":
     return Gallery(gallery, _choice(model))
 
 
+def serve(
+    gallery: PathLike,
+    model: "AnyModel" = None,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    token: str | None = None,
+    on_ready: Callable[[str], None] = print,
+) -> None:
+    """Serves a gallery's page and HTTP interface, and returns when it is interrupted.
+
+    Args:
+        gallery: the file, with its `model` as for `open_gallery`.
+        host: the address to listen on. Any but loopback needs a token.
+        port: 0 is any free one.
+        token: what clients must give. By default it is the variable `BIER_TOKEN`, if that is set.
+        on_ready: gets the page's URL once the server can answer.
+    """
+    from bier_jax.server import running
+
+    running.serve(
+        lambda: open_gallery(gallery, model), host=host, port=port, token=token, on_ready=on_ready
+    )
+
+
 def _choice(model: "AnyModel") -> "ModelChoice":
     from bier_jax.gallery.model_choice import ModelChoice
 

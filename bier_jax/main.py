@@ -21,6 +21,7 @@ from bier_jax.commands import (
     prepare,
     report,
     search,
+    serve,
     train,
 )
 from bier_jax.commands.parser import Parser
@@ -32,6 +33,7 @@ COMMANDS = (
     index,
     search,
     identify,
+    serve,
     evaluate,
     embed,
     export,

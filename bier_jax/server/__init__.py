@@ -1,0 +1,1 @@
+"""A gallery over HTTP, with its page."""
