@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from bier_jax.config import default_config as default_config
     from bier_jax.config_file import load_config as load_config
     from bier_jax.core.losses import register_loss as register_loss
+    from bier_jax.data.sampler import BalancedSampler as BalancedSampler
     from bier_jax.metrics.retrieval import retrieval_metrics as retrieval_metrics
 
 __version__ = "0.4.0"
 
 # Imported on first use, so that `bier --help` and scoring do not wait for JAX.
 _HOMES = {
+    "BalancedSampler": "data.sampler",
     "default_config": "config",
     "index": "api",
     "load": "api",

@@ -5,12 +5,15 @@ the next learner's weights.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from bier_jax.core.losses import Loss, binomial_margin
+from bier_jax.core.memory import References, check_references, with_references
 from bier_jax.core.pairs import Pairs, batch_pairs, check_labels, count, masked_mean, proxy_pairs
 from bier_jax.core.similarity import learner_scores, running_score
 
@@ -77,6 +80,8 @@ def boosted_loss(
     group_sizes: Sequence[int],
     loss: Loss,
     rule: str = "relative",
+    references: References | None = None,
+    ids: Array | None = None,
 ) -> Array:
     """BIER's metric loss: the mean of the learners' losses, each weighted by `rule`.
 
@@ -84,20 +89,87 @@ def boosted_loss(
         outputs: (N, D) outputs of the last layer, before normalisation.
         labels: (N,) integer classes, which count from 0 if there are proxies. Other values are an
             error, or under `jit` make the loss and its gradient NaN.
-        proxies: (classes, D) trainable vectors, for a loss on proxies.
-        group_sizes: the learners' widths, which sum to D. One group is the plain loss.
+        proxies: trainable vectors of `loss.proxy_shape(classes, D)`, for a loss on proxies.
+        group_sizes: the learners' widths, which sum to D.
         loss: one of `bier_jax.core.losses`, or your own from `pairwise`.
         rule: a key of `RULES`.
+        references: K more images to pair the batch with, such as a memory of past batches. The
+            scores are then (N, N + K). A loss on proxies takes none.
+        ids: (N,) which image each output is, counting from 0, so that none is its own positive.
+            Needed with `references`; by default the batch's images all differ.
     """
     if loss.on_proxies != (proxies is not None):
         raise ValueError("Pass `proxies` for a loss on proxies, and for no other.")
+    if references is not None and loss.on_proxies:
+        raise ValueError("A loss on proxies pairs no images, so it takes no `references`.")
+    if references is not None and ids is None:
+        raise ValueError("Pass `ids` with `references`, so that no image is its own positive.")
     if rule not in RULES:
         raise ValueError(f"Unknown rule '{rule}'. Choose from: {', '.join(RULES)}.")
-    valid = check_labels(labels, len(outputs), None if proxies is None else len(proxies))
-    pairs = batch_pairs(labels) if proxies is None else proxy_pairs(labels, len(proxies))
-    scores = learner_scores(outputs, proxies, group_sizes=group_sizes)
+    if proxies is None:
+        scored = _against_images(outputs, labels, references, ids=ids, group_sizes=group_sizes)
+    else:
+        scored = _against_proxies(outputs, labels, proxies, loss=loss, group_sizes=group_sizes)
+    scores, pairs, valid = scored
     fixed = jax.lax.stop_gradient(scores)
     total = loss.value(scores[0], pairs)
     for m in range(1, len(scores)):
         total += loss.value(scores[m], RULES[rule](fixed[:m], pairs, loss))
     return total * jnp.where(valid, 1.0, jnp.nan) / len(scores)
+
+
+def plain_loss(
+    outputs: Array,
+    labels: Array,
+    proxies: Array | None = None,
+    *,
+    loss: Loss,
+    references: References | None = None,
+    ids: Array | None = None,
+) -> Array:
+    """One learner's loss, with no groups and no boosting. The arguments are `boosted_loss`'s."""
+    whole = outputs.shape[-1:]
+    return boosted_loss(
+        outputs, labels, proxies, group_sizes=whole, loss=loss, references=references, ids=ids
+    )
+
+
+class _Scored(NamedTuple):
+    scores: list[Array]  # Each learner's.
+    pairs: Pairs
+    valid: Array  # Whether the labels and ids are; see `check_labels`.
+
+
+def _against_images(
+    outputs: Array,
+    labels: Array,
+    references: References | None,
+    *,
+    ids: Array | None,
+    group_sizes: Sequence[int],
+) -> _Scored:
+    valid = check_labels(labels, len(outputs), None)
+    if ids is None:
+        ids = jnp.arange(len(outputs))
+    else:
+        valid &= check_labels(ids, len(outputs), 2**31, noun="id")
+    scores, pairs = learner_scores(outputs, group_sizes=group_sizes), batch_pairs(labels, ids)
+    if references is None:
+        return _Scored(scores, pairs, valid)
+    valid &= check_references(references, outputs.shape[1])
+    beyond = learner_scores(outputs, references.vectors, group_sizes=group_sizes)
+    scores = [jnp.hstack(both) for both in zip(scores, beyond, strict=True)]
+    return _Scored(scores, with_references(pairs, labels, ids, references=references), valid)
+
+
+def _against_proxies(
+    outputs: Array, labels: Array, proxies: Array, *, loss: Loss, group_sizes: Sequence[int]
+) -> _Scored:
+    """Each learner scores a class by the sub-centre that is nearest in its own group."""
+    (images, width), classes = outputs.shape, len(proxies)
+    if (shape := np.shape(proxies)) != (wanted := loss.proxy_shape(classes, width)):
+        raise ValueError(f"This loss needs proxies of shape {wanted}, not {shape}.")
+    valid = check_labels(labels, images, classes)
+    every = learner_scores(outputs, proxies.reshape(-1, width), group_sizes=group_sizes)
+    nearest = [scores.reshape(images, classes, loss.sub_centres).max(2) for scores in every]
+    return _Scored(nearest, proxy_pairs(labels, classes), valid)

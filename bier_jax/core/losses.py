@@ -1,13 +1,15 @@
 """Metric losses. Each function takes the loss's constants and returns a `Loss`."""
 
+import math
 from collections.abc import Callable
+from numbers import Integral
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bier_jax.core.pairs import Pairs, count, masked_mean
+from bier_jax.core.pairs import Pairs, Pick, count, masked_mean, sum_over_positives
 
 
 class Loss(NamedTuple):
@@ -16,6 +18,11 @@ class Loss(NamedTuple):
     value: Callable[[Array, Pairs], Array]
     on_triplets: bool = False
     on_proxies: bool = False
+    sub_centres: int = 1  # Proxies for each class. An image's score is that of the nearest.
+
+    def proxy_shape(self, classes: int, width: int) -> tuple[int, ...]:
+        """The shape of the trainable vectors that a loss on proxies needs."""
+        return (classes, width) if self.sub_centres == 1 else (classes, self.sub_centres, width)
 
 
 def pairwise(term: Callable[[Array, Array], Array]) -> Loss:
@@ -51,41 +58,44 @@ def contrastive(*, margin: float = 0.5) -> Loss:
 
 
 def triplet(*, margin: float = 0.01) -> Loss:
-    """The mean of `max(0, s_negative - s_positive + margin)` over all valid triplets.
+    """The mean of `w_p w_n max(0, s_n - s_p + margin)` over all valid triplets."""
 
-    The loss is linear in the scores once the active triplets are known. So a loop over each
-    anchor's positives counts how often each pair is active, and no batch-cubed array is built.
-    """
+    def term(scores: Array, positive_score: Array, pairs: Pairs, pick: Pick) -> Array:
+        excess = scores - positive_score + margin
+        active = pairs.negative & (excess > 0)
+        if pairs.running is not None:
+            active &= pairs.running - pick(pairs.running) + margin > 0
+        hinges = jnp.where(active, pairs.weights * excess, 0.0)
+        return pick(pairs.weights) * hinges.sum(1, keepdims=True)
 
     def value(scores: Array, pairs: Pairs) -> Array:
-        fixed = jax.lax.stop_gradient(scores)
-        weights = jnp.broadcast_to(pairs.weights, scores.shape)
-        columns = jnp.arange(scores.shape[1])
-
-        def add_next_positive(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            last, pull = state
-            chosen = jnp.min(
-                jnp.where(pairs.positive & (columns > last), columns, len(columns)),
-                axis=1,
-                keepdims=True,
-            )
-
-            def of_positive(matrix: Array) -> Array:
-                return jnp.take_along_axis(matrix, chosen, axis=1, mode="clip")
-
-            active = pairs.negative & (chosen < len(columns))
-            for judge in (fixed,) if pairs.running is None else (fixed, pairs.running):
-                active &= judge - of_positive(judge) + margin > 0
-            push = jnp.where(active, weights * of_positive(weights), 0.0)
-            return chosen, pull + jnp.where(columns == chosen, -push.sum(1, keepdims=True), push)
-
-        positives = pairs.positive.sum(1)
-        start = jnp.full((len(scores), 1), -1), jnp.zeros_like(fixed)
-        _, pull = jax.lax.fori_loop(0, positives.max(), lambda _, s: add_next_positive(s), start)
-        triplets = jnp.sum(positives * pairs.negative.sum(1, dtype=jnp.float32))
-        return jnp.sum(pull * (scores + margin * pairs.negative)) / jnp.maximum(triplets, 1.0)
+        triplets = jnp.sum(pairs.positive.sum(1) * pairs.negative.sum(1, dtype=jnp.float32))
+        return sum_over_positives(term, scores, pairs) / jnp.maximum(triplets, 1.0)
 
     return Loss(value, on_triplets=True)
+
+
+def smooth_ap(*, temperature: float = 0.01) -> Loss:
+    """Smooth-AP (Brown and others, 2020): one minus the average precision, with soft ranks.
+
+    With `G(s) = sigmoid((s - s_p) / temperature)`, a positive `p` has `B = sum_neg w G(s)`
+    negatives before it, and the rank `R = 1 + sum_(other pos) G(s)` among positives. The loss is
+    the mean of `w_p B / (R + B)` over an image's positives, then over the images that have one.
+    """
+    if not temperature > 0:
+        raise ValueError(f"temperature must be above 0, not {temperature}.")
+
+    def term(scores: Array, positive_score: Array, pairs: Pairs, pick: Pick) -> Array:
+        before = jax.nn.sigmoid((scores - positive_score) / temperature)
+        wrong = jnp.sum(pairs.negative * pairs.weights * before, 1, keepdims=True)
+        # The sum takes in `p` itself, as a half.
+        rank = 0.5 + jnp.sum(pairs.positive * before, 1, keepdims=True)
+        return pick(pairs.weights) * wrong / (rank + wrong) / count(pairs.positive, axis=1)[:, None]
+
+    def value(scores: Array, pairs: Pairs) -> Array:
+        return sum_over_positives(term, scores, pairs) / count(pairs.positive.any(1))
+
+    return Loss(value)
 
 
 def _log_sum_exp(logits: Array, weights: Array, axis: int, *, plus_one: bool) -> Array:
@@ -147,13 +157,46 @@ def proxy_anchor(*, alpha: float = 32.0, margin: float = 0.1) -> Loss:
     return Loss(value, on_proxies=True)
 
 
+def arcface(*, margin: float = 0.5, scale: float = 64.0, sub_centres: int = 3) -> Loss:
+    """ArcFace with sub-centres (Deng and others, 2019 and 2020), on images against class proxies.
+
+    The mean over images of `w_p log(1 + sum_neg w exp(scale (s - cos(theta + margin))))`, where
+    `theta` is the angle to the image's own class, in radians. Past `theta = pi - margin` that
+    cosine would rise again, so `cos(theta) - margin sin(margin)` takes its place.
+    """
+    if not 0 <= margin <= math.pi / 2:
+        raise ValueError(f"margin is in radians, from 0 to 1.57 (28.6° is 0.5), not {margin}.")
+    if not scale > 0:
+        raise ValueError(f"scale must be above 0, not {scale}.")
+    if not isinstance(sub_centres, Integral) or sub_centres < 1:
+        raise ValueError(f"sub_centres must be a whole number of 1 or more, not {sub_centres!r}.")
+
+    def value(scores: Array, pairs: Pairs) -> Array:
+        cosine = jnp.sum(pairs.positive * scores, 1, keepdims=True)
+        # The floor keeps the root's slope finite at a cosine of 1.
+        sine = jnp.sqrt(jnp.maximum((1 - cosine) * (1 + cosine), 1e-12))
+        target = jnp.where(
+            cosine >= -math.cos(margin),
+            cosine * math.cos(margin) - sine * math.sin(margin),
+            cosine - margin * math.sin(margin),
+        )
+        # Logits span more than float32's exponents, so a tiny weight can offset a huge one.
+        logits = scale * (scores - target) + jnp.log(pairs.weights)
+        terms = _log_sum_exp(logits, pairs.negative, 1, plus_one=True)
+        return jnp.mean(jnp.sum(pairs.positive * pairs.weights, 1) * terms)
+
+    return Loss(value, on_proxies=True, sub_centres=int(sub_centres))
+
+
 LOSSES: dict[str, Callable[..., Loss]] = {
     "binomial": binomial_deviance,
     "contrastive": contrastive,
     "triplet": triplet,
     "multi_similarity": multi_similarity,
     "supervised_contrastive": supervised_contrastive,
+    "smooth_ap": smooth_ap,
     "proxy_anchor": proxy_anchor,
+    "arcface": arcface,
 }
 
 

@@ -2,9 +2,12 @@
 
 import functools
 import logging
+import operator
 import threading
+from numbers import Integral
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bier_jax.errors import UserError
 
@@ -15,20 +18,34 @@ class BalancedSampler:
     """Batches of `per_class` images from each of many classes, with no image twice in a batch.
 
     A round visits every class once, in a new order, and takes its next `per_class` images, or
-    all that it has. So every class and every image is visited, and no state needs saving.
+    all that it has. So every class and every image is visited, and no state needs saving:
+    `sampler(step)` gives the same positions in `labels` whenever it is called.
+
+    `labels` are N numbers or names. With too few classes to fill a batch `per_class` grows, and
+    with too few images `batch_size` shrinks to a multiple of `devices`: read both as attributes.
     """
 
     def __init__(
-        self, labels: np.ndarray, batch_size: int, per_class: int, seed: int, devices: int = 1
+        self,
+        labels: ArrayLike,
+        batch_size: int,
+        per_class: int = 4,
+        seed: int = 0,
+        devices: int = 1,
     ) -> None:
-        self._seed = seed
+        labels = np.asarray(labels)
+        if labels.ndim != 1 or (labels != labels).any() or (labels == np.array(None)).any():
+            raise UserError("labels must be a flat list with a class for each image, none missing.")
+        _check_whole(1, batch_size=batch_size, per_class=per_class, devices=devices)
+        _check_whole(0, seed=seed)
+        self._seed = int(seed)
         self._members = np.argsort(labels, kind="stable").astype(np.int32)
         self._sizes = np.unique(labels, return_counts=True)[1]
         self._starts = np.cumsum(self._sizes) - self._sizes
         if len(self._sizes) < 2 or self._sizes.max() < 2:
             raise UserError(
                 "Training needs two classes or more, and two images or more in one of them. "
-                "Add images, or lower data.validation_share."
+                "Add images, or in a config lower data.validation_share."
             )
         self.batch_size = min(batch_size, len(labels) // devices * devices)
         if not self.batch_size:
@@ -57,7 +74,7 @@ class BalancedSampler:
 
     def __call__(self, step: int) -> np.ndarray:
         """The positions in `labels` that make up the batch of `step`."""
-        round_number, within = divmod(step, self._steps_per_round)
+        round_number, within = divmod(operator.index(step), self._steps_per_round)
         slots = within * self.batch_size + np.arange(self.batch_size)
         with self._lock:
             return self._round(round_number).take(slots, mode="wrap")
@@ -78,6 +95,13 @@ class BalancedSampler:
         keys = _hash(_hash(passes[classes] + (self._seed << 32)) + members.astype(np.uint64))
         self._members[at] = members[np.lexsort((keys, classes))]
         self._shuffled_for = passes
+
+
+def _check_whole(low: int, **numbers: object) -> None:
+    for name, number in numbers.items():
+        if not isinstance(number, Integral) or not low <= int(number) < 2**31:
+            span = f"from {low} to {2**31 - 1}"
+            raise UserError(f"{name} must be a whole number {span}, not {number!r}.")
 
 
 def _expand(classes: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -180,9 +180,13 @@ def _objective(loss: Any, diversity: Any, sizes: tuple[int, ...]) -> Objective:
         if isinstance(default, float) and not isinstance(value, int | float):
             raise UserError(f"loss.options.{option} must be a number, not {value!r}.")
     look_up("boosting rule", loss.rule, RULES)
+    try:
+        metric = make_loss(**loss.options)
+    except ValueError as error:
+        raise UserError(f"In loss.options of {loss.name}: {error}") from error
     return Objective(
         sizes,
-        make_loss(**loss.options),
+        metric,
         rule=loss.rule,
         auxiliary=diversity.auxiliary,
         lambda_w=diversity.lambda_w,

@@ -74,9 +74,10 @@ class Trainer:
     def initial_state(self, tuned: Any, kernel: Any, *, classes: int, seed: int) -> State:
         """Its head is `kernel`, with the proxies and regressors that only training needs."""
         head, sizes = {"kernel": kernel}, self.objective.group_sizes
-        if self.objective.loss.on_proxies:
-            proxies = classes * self.source.class_variants
-            head["proxies"] = random_kernel(kernel.shape[1], proxies, seed + 1).T
+        if (loss := self.objective.loss).on_proxies:
+            classes, width = classes * self.source.class_variants, kernel.shape[1]
+            proxies = random_kernel(width, classes * loss.sub_centres, seed + 1).T
+            head["proxies"] = proxies.reshape(loss.proxy_shape(classes, width))
         if self.objective.auxiliary == "adversarial":
             head["regressors"] = core.init_regressors(jax.random.key(seed), group_sizes=sizes)
         params = {"backbone": tuned["params"], "head": head}

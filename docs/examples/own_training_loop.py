@@ -1,40 +1,54 @@
-"""The BIER loss on a Flax model of your own, in a training loop of your own."""
+"""The BIER loss on a Flax model of your own, in a training loop of your own, with a memory."""
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 
-from bier_jax import core, retrieval_metrics
+from bier_jax import BalancedSampler, core, retrieval_metrics
 
 groups = core.derive_group_sizes(32, learners=3)
 model = nn.Sequential([nn.Dense(64), nn.relu, nn.Dense(sum(groups), use_bias=False)])
 optimizer = optax.adam(1e-2)
 
 
-def batch(key):
-    """Stands in for your data: 16 new classes, told apart by 8 of 24 inputs."""
-    class_key, noise_key = jax.random.split(key)
-    labels = jnp.arange(64) // 4
-    signal = jax.random.normal(class_key, (16, 8))[labels]
-    return jnp.hstack([signal, 3 * jax.random.normal(noise_key, (64, 16))]), labels
+def data(classes, seed):
+    """Stands in for your data: classes of 4, told apart by 8 of 24 inputs."""
+    random = np.random.default_rng(seed)
+    labels = np.arange(4 * classes) // 4
+    signal = random.normal(size=(classes, 8))[labels]
+    return np.hstack([signal, random.normal(0, 3, (len(labels), 16))]), labels
 
 
 @jax.jit
-def step(params, moments, key):
-    def loss(params, inputs, labels):
+def step(params, moments, memory, batch):
+    inputs, labels, ids = batch
+
+    def loss(params):
         outputs = model.apply(params, inputs)
-        return core.boosted_loss(outputs, labels, group_sizes=groups, loss=core.multi_similarity())
+        value = core.boosted_loss(
+            outputs,
+            labels,
+            group_sizes=groups,
+            loss=core.multi_similarity(),
+            references=memory,  # Leave out this and `ids` for pairs within the batch alone.
+            ids=ids,
+        )
+        return value, core.remember(memory, outputs, labels, ids=ids)
 
-    updates, moments = optimizer.update(jax.grad(loss)(params, *batch(key)), moments)
-    return optax.apply_updates(params, updates), moments
+    gradients, memory = jax.grad(loss, has_aux=True)(params)
+    updates, moments = optimizer.update(gradients, moments)
+    return optax.apply_updates(params, updates), moments, memory
 
 
-inputs, labels = batch(jax.random.key(1000))
-params = model.init(jax.random.key(0), inputs)
-moments = optimizer.init(params)
-for number in range(200):
-    params, moments = step(params, moments, jax.random.key(number))
+inputs, labels = data(classes=500, seed=0)
+sampler = BalancedSampler(labels, batch_size=64, per_class=4)
+params = model.init(jax.random.key(0), inputs[:1])
+moments, memory = optimizer.init(params), core.empty_memory(128, sum(groups))
+for ids in map(sampler, range(200)):
+    params, moments, memory = step(params, moments, memory, (inputs[ids], labels[ids], ids))
+
+inputs, labels = data(classes=16, seed=1)
 vectors = core.ensemble_embedding(model.apply(params, inputs), group_sizes=groups)
 results = retrieval_metrics(vectors, labels)
 print(results["recall@1"])

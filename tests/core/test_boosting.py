@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bier_jax import core
+from bier_jax import core, retrieval_metrics
 from bier_jax.core.boosting import RULES
 from bier_jax.core.losses import LOSSES
 from tests.core import oracle
@@ -14,10 +14,13 @@ from tests.core import oracle
 SIZES = (2, 3, 4)
 LABELS = np.array([0, 0, 0, 1, 1, 2, 2, 3])
 NAMES = sorted(LOSSES)
-PROXIES = np.random.default_rng(1).normal(size=(5, 9))
+CLASSES = 5
 COMBINATIONS = [
     *((name, rule) for name in NAMES for rule in ("none", "relative")),
-    *((name, "gradient") for name in ("binomial", "contrastive", "triplet")),
+    *(
+        (name, "gradient")
+        for name in ("binomial", "contrastive", "triplet", "smooth_ap", "arcface")
+    ),
     *((name, rule) for name in ("binomial", "multi_similarity") for rule in ("margin", "released")),
 ]
 
@@ -27,7 +30,9 @@ def batch(seed):
 
 
 def proxies_for(name):
-    return PROXIES if LOSSES[name]().on_proxies else None
+    loss = LOSSES[name]()
+    shape = loss.proxy_shape(CLASSES, 9)
+    return np.random.default_rng(11).normal(size=shape) if loss.on_proxies else None
 
 
 def loss_of(x, labels, name, rule, sizes=SIZES):
@@ -36,7 +41,7 @@ def loss_of(x, labels, name, rule, sizes=SIZES):
     )
 
 
-value_and_grad = jax.jit(jax.value_and_grad(loss_of), static_argnums=(2, 3))
+value_and_grad = jax.jit(jax.value_and_grad(loss_of), static_argnums=(2, 3, 4))
 
 
 @pytest.mark.parametrize(("name", "rule"), COMBINATIONS)
@@ -44,7 +49,9 @@ value_and_grad = jax.jit(jax.value_and_grad(loss_of), static_argnums=(2, 3))
 def test_loss_equals_the_loop_version(name, rule, seed):
     x = batch(seed)
     expected = oracle.metric_loss(x, LABELS, SIZES, name, rule, proxies_for(name))
-    assert value_and_grad(x, LABELS, name, rule)[0] == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    # ArcFace's slope grows without bound towards a cosine of 1, and float32's rounding with it.
+    rel = 3e-3 if (name, rule) == ("arcface", "gradient") else 1e-4
+    assert value_and_grad(x, LABELS, name, rule)[0] == pytest.approx(expected, rel=rel, abs=1e-6)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -71,7 +78,7 @@ def test_loss_ignores_batch_order_and_learner_scale(name, order, scales):
 @pytest.mark.parametrize("rule", sorted(RULES))
 def test_no_gradient_flows_through_the_weights(rule):
     x = batch(3)
-    alone = jax.grad(loss_of)(x[:, :2], LABELS, "binomial", "none", (2,))
+    alone = value_and_grad(x[:, :2], LABELS, "binomial", "none", (2,))[1]
     together = value_and_grad(x, LABELS, "binomial", rule)[1][:, :2]
     np.testing.assert_allclose(together, alone / 3, rtol=1e-3, atol=1e-6)
 
@@ -82,7 +89,7 @@ def test_awkward_batches_give_finite_losses_and_gradients(name, rule):
     x = batch(4)
     separated = np.tile(np.eye(2)[LABELS % 2], 5)[:, :9] + 0.01
     cases = [
-        (x, np.arange(8) % (8 if proxies_for(name) is None else len(PROXIES))),
+        (x, np.arange(8) % (8 if proxies_for(name) is None else CLASSES)),
         (x, np.zeros(8, int)),
         (np.ones_like(x), LABELS),
         (x * (np.arange(8) > 1)[:, None], LABELS),
@@ -93,6 +100,47 @@ def test_awkward_batches_give_finite_losses_and_gradients(name, rule):
         value, gradient = value_and_grad(outputs, labels, name, rule)
         assert value.dtype == jnp.float32
         chex.assert_tree_all_finite((value, gradient))
+
+
+def test_arcface_is_finite_at_cosines_of_one_and_minus_one():
+    on_axes = np.tile(np.eye(2), 2)  # Cosines are exact, in both groups.
+    proxies = np.stack([on_axes] * 3, axis=1)
+
+    def loss(x, proxies):
+        labels = np.array([0, 1, 0, 1])
+        return core.boosted_loss(
+            x, labels, proxies, group_sizes=(2, 2), loss=core.arcface(), rule="gradient"
+        )
+
+    found = jax.jit(jax.value_and_grad(loss, (0, 1)))(np.vstack([on_axes, -on_axes]), proxies)
+    chex.assert_tree_all_finite(found)
+    assert np.any(found[1][1])
+
+
+def test_a_cold_smooth_ap_is_one_minus_the_mean_average_precision():
+    cold = jax.jit(lambda x: core.plain_loss(x, LABELS, loss=core.smooth_ap(temperature=1e-6)))
+    assert 1 - cold(batch(6)) == pytest.approx(retrieval_metrics(batch(6), LABELS)["map"], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        ("arcface", "margin", 28.6),
+        ("arcface", "scale", 0),
+        ("arcface", "sub_centres", 0),
+        ("arcface", "sub_centres", 1.5),
+        ("smooth_ap", "temperature", 0),
+    ],
+)
+def test_a_constant_out_of_range_is_refused(name, option, value):
+    with pytest.raises(ValueError, match=f"{option} .* not {value}"):
+        LOSSES[name](**{option: value})
+
+
+@pytest.mark.parametrize("shape", [(15, 9), (5, 2, 9), (5, 9, 3)])
+def test_proxies_of_another_shape_are_refused(shape):
+    with pytest.raises(ValueError, match=r"proxies of shape \(\d+, 3, 9\)"):
+        core.plain_loss(batch(0), LABELS, np.ones(shape), loss=core.arcface())
 
 
 class OwnLossTest(chex.TestCase):
@@ -106,11 +154,10 @@ class OwnLossTest(chex.TestCase):
         assert boosted(batch(5)) == pytest.approx(expected, rel=1e-4)
 
 
-def test_triplet_loss_builds_no_batch_cubed_array():
+@pytest.mark.parametrize("name", ["triplet", "smooth_ap"])
+def test_no_batch_cubed_array_is_built(name):
     size = 512
-    program = value_and_grad.lower(
-        jnp.ones((size, 9)), jnp.arange(size) // 4, "triplet", "gradient"
-    )
+    program = value_and_grad.lower(jnp.ones((size, 9)), jnp.arange(size) // 4, name, "gradient")
     assert program.compile().memory_analysis().temp_size_in_bytes < 40 * 4 * size**2
 
 

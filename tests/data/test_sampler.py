@@ -3,8 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bier_jax.data.sampler import BalancedSampler
-from bier_jax.errors import UserError
+from bier_jax import BalancedSampler, UserError
 
 
 def test_a_batch_has_the_asked_number_of_each_class():
@@ -46,6 +45,29 @@ def test_with_few_classes_the_batch_adapts_and_the_log_says_how(caplog):
     sampler.log_adaptation()
     assert "up to 16 of a class" in caplog.text
     assert BalancedSampler(labels[45:56], 48, 4, seed=0, devices=4).batch_size == 8
+
+
+def test_labels_may_be_a_list_of_names():
+    names = ["ash", "oak", "elm"] * 4
+    by_number = BalancedSampler(np.array([0, 2, 1] * 4), 4, 2, seed=3)
+    np.testing.assert_array_equal(BalancedSampler(names, 4, 2, seed=np.int32(3))(5), by_number(5))
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        {"labels": np.eye(4)},
+        {"labels": [0, 0, 1, np.nan]},
+        {"labels": ["a", "a", "b", None]},
+        {"batch_size": -4},
+        {"per_class": 0},
+        {"per_class": 2.5},
+        {"seed": -1},
+    ],
+)
+def test_a_wrong_argument_is_refused_by_name(mistake):
+    with pytest.raises(UserError, match=f"{next(iter(mistake))} must be"):
+        BalancedSampler(**{"labels": [0, 0, 1, 1], "batch_size": 4} | mistake)
 
 
 def test_data_without_a_positive_pair_is_refused():

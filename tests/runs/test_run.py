@@ -241,6 +241,7 @@ def test_a_refit_on_all_classes_changes_the_model_and_not_the_figures(bier, phot
             "diversity.lambda_w": 100,
         },
         {"loss.name": "proxy_anchor", "optimizer.average": 0.9, "model.weighting": "paper"},
+        {"loss.name": "arcface", "loss.options.sub_centres": 2},
     ],
 )
 def test_each_part_of_the_method_trains(photos, tmp_path, changes):
