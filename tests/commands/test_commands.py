@@ -281,6 +281,10 @@ def test_the_cache_can_be_found_and_cleared(bier, tmp_path, monkeypatch):
         ("--config=configs/demo.py --config.loss.name=triplets", "Did you mean 'triplet'"),
         ("--config=configs/demo.py --config.loss.options.alfa=1", "Did you mean 'alpha'"),
         ("--config=configs/demo.py --config.loss.options.alpha=2,0", "must be a number"),
+        (
+            "--config=configs/demo.py --config.loss.name=arcface --config.loss.options.margin=28.6",
+            "in radians",
+        ),
         ("--config=configs/demo.py --processes=2", "together"),
         ("embed --model=nowhere --out=x.npz .", "Give a finished run"),
         ("embed --model={run}/../rnu --out=x.npz .", "holds no model"),

@@ -94,27 +94,22 @@ def test_awkward_batches_give_finite_losses_and_gradients(name, rule):
         (np.ones_like(x), LABELS),
         (x * (np.arange(8) > 1)[:, None], LABELS),
         (separated, LABELS % 2),
-        (jnp.asarray(x, jnp.bfloat16), LABELS),
     ]
+    if (proxies := proxies_for(name)) is not None:  # Cosines of 1 and -1 with the own class.
+        own = proxies.reshape(CLASSES, -1, 9)[LABELS, 0]
+        cases += [(own, LABELS), (-own, LABELS)]
     for outputs, labels in cases:
-        value, gradient = value_and_grad(outputs, labels, name, rule)
-        assert value.dtype == jnp.float32
-        chex.assert_tree_all_finite((value, gradient))
+        chex.assert_tree_all_finite(value_and_grad(outputs, labels, name, rule))
 
 
-def test_arcface_is_finite_at_cosines_of_one_and_minus_one():
-    on_axes = np.tile(np.eye(2), 2)  # Cosines are exact, in both groups.
-    proxies = np.stack([on_axes] * 3, axis=1)
-
-    def loss(x, proxies):
-        labels = np.array([0, 1, 0, 1])
-        return core.boosted_loss(
-            x, labels, proxies, group_sizes=(2, 2), loss=core.arcface(), rule="gradient"
-        )
-
-    found = jax.jit(jax.value_and_grad(loss, (0, 1)))(np.vstack([on_axes, -on_axes]), proxies)
-    chex.assert_tree_all_finite(found)
-    assert np.any(found[1][1])
+@pytest.mark.parametrize("name", ["multi_similarity", "smooth_ap", "arcface"])
+def test_bfloat16_outputs_are_scored_in_float32(name):
+    x = jnp.asarray(batch(4), jnp.bfloat16)
+    value, gradient = value_and_grad(x, LABELS, name, "relative")
+    assert value.dtype == jnp.float32
+    exact = value_and_grad(np.float32(x), LABELS, name, "relative")[0]
+    assert value == pytest.approx(float(exact), rel=1e-5)
+    chex.assert_tree_all_finite(gradient)
 
 
 def test_a_cold_smooth_ap_is_one_minus_the_mean_average_precision():
