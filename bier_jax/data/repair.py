@@ -35,9 +35,14 @@ def repairs(data: bytes) -> Iterator[bytes]:
     yield strip(data, keep_exif=False)
 
 
+def _has_chunk(data: bytes, at: int) -> bool:
+    """Zeros, as a crash leaves them, would read as millions of empty chunks."""
+    return at + 8 <= len(data) and any(data[at : at + 8])
+
+
 def _png(data: bytes, keep_exif: bool) -> bytes:
     parts, at = [_PNG], len(_PNG)
-    while at + 8 <= len(data):
+    while _has_chunk(data, at):
         length, kind = struct.unpack_from(">I4s", data, at)
         chunk = data[at : at + length + 12]
         if kind in (b"IHDR", b"PLTE", b"IDAT"):
@@ -50,7 +55,7 @@ def _png(data: bytes, keep_exif: bool) -> bytes:
 
 def _webp(data: bytes, keep_exif: bool) -> bytes:
     parts, at = [b"WEBP"], 12
-    while at + 8 <= len(data):
+    while _has_chunk(data, at):
         kind, length = struct.unpack_from("<4sI", data, at)
         end = at + 8 + length + length % 2
         if end <= len(data) and (keep_exif or kind != b"EXIF"):
