@@ -70,10 +70,11 @@ def users_folder(photos, tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_commands_from_photos_to_search_run(users_folder, bier, capsys, monkeypatch):
-    for page in (README, DOCS / "using.md", DOCS / "running.md"):
+def test_the_commands_from_photos_to_search_run(users_folder, bier):
+    for page in (README, DOCS / "gallery.md", DOCS / "using.md", DOCS / "running.md"):
         for words in commands(page):
-            bier(*words)
+            if words[0] != "serve":  # It would not return.
+                bier(*words)
     assert (
         np.load("short.npz")["embeddings"].shape[1] < np.load("gallery.npz")["embeddings"].shape[1]
     )
@@ -81,11 +82,7 @@ def test_the_commands_from_photos_to_search_run(users_folder, bier, capsys, monk
     names = run_python(README)
     assert names["matches"][0]["path"] == "photos/class 05/0.png"
     assert run_python(DOCS / "using.md")["metrics"]["queries"] == 144
-
-    capsys.readouterr()
-    monkeypatch.setattr(sys, "argv", ["", "runs/folder", "gallery.npz", "query.jpg"])
-    runpy.run_path(str(EXAMPLES / "faiss_index.py"))
-    assert capsys.readouterr().out.splitlines()[0].endswith(names["matches"][0]["path"])
+    assert run_python(DOCS / "gallery.md")["counts"]["unchanged"] == 144
 
 
 def test_the_commands_for_vectors_run(users_folder, bier):
@@ -93,7 +90,7 @@ def test_the_commands_for_vectors_run(users_folder, bier):
     np.savez("vectors.npz", embeddings=vectors, labels=np.arange(144) // 6)
     np.savez("new.npz", embeddings=vectors[[77]])
     printed = {words[0]: bier(*words) for words in commands(DOCS / "vectors.md")}
-    assert printed["search"].splitlines()[1].split() == ["1", "1.0000", "77"]
+    assert printed["search"].splitlines()[1].split() == ["1", "1.0000", "77", "label=12"]
     assert len(np.load("features.npz")["labels"]) == 144
 
 

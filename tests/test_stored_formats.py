@@ -2,11 +2,13 @@
 
 Each archive holds `photos/` and the `run/` that its version's settings gave on them. From
 version 3 on, `models/` adds one of each family, beside inputs and the vectors that it gave.
+A `gallery-` archive holds a gallery, with its manifest, its photos and its model.
 """
 
 import functools
 import json
 import shutil
+import sqlite3
 
 import numpy as np
 import pytest
@@ -117,3 +119,16 @@ def test_newer_embeddings_are_refused(stored):
     np.savez("newer.npz", **{**np.load("run/embeddings.npz"), "format_version": 99})
     with pytest.raises(bier_jax.UserError, match="format version 99"):
         load_embeddings("newer.npz")
+
+
+@pytest.mark.parametrize("version", ["gallery-1"])
+def test_a_stored_gallery_searches_identifies_and_needs_no_update(stored):
+    gallery, query = bier_jax.open_gallery("shop.db"), "photos/class 01/0.png"
+    (match,) = gallery.search(query, 1, where={"shelf": "1"})[0]
+    assert match == {"path": query, "score": pytest.approx(1), "label": "1", "id": 4, "shelf": "1"}
+    assert gallery.entry(1)["box"] == [0, 0, 8, 9]
+    assert gallery.identify(query, false_accept=0.2)[0]["label"] == "1"
+    assert bier_jax.index("stock.csv", "shop.db")["unchanged"] == len(gallery) == 9
+    sqlite3.connect("shop.db").execute("PRAGMA user_version = 99")
+    with pytest.raises(bier_jax.UserError, match="format version 99"):
+        gallery.refreshed()

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 _MOST_PHOTOS = 2000
 _MOST_PER_CLASS = 32
 # A class's photos resemble the same other classes, so many say little more than a few.
-_COUNTED_PER_CLASS = 4
-_BLUR = 0.9
+_MOST_COUNTED, _CLASSES_FOR_EACH_COUNTED = 4, 6
+# Wide enough for classes of near copies. Measure a change with `benchmarks/gallery_identify.py`.
+_OWN_BLUR, _STRANGERS_BLUR = 1.6, 0.9
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,21 +30,24 @@ class Unknowns:
 
     scores: np.ndarray
     classes: np.ndarray
-    growth: float = 1.0  # How many times as many photos a query will be compared with.
+    blur: float = _OWN_BLUR
+    growth: float = 1.0  # How many times as many chances of a false match a query will have.
 
     @property
     def counted(self) -> int:
-        return int(np.minimum(np.bincount(self.classes), _COUNTED_PER_CLASS).sum())
+        sizes = np.bincount(self.classes)
+        each = np.clip(np.count_nonzero(sizes) // _CLASSES_FOR_EACH_COUNTED, 1, _MOST_COUNTED)
+        return int(np.minimum(sizes, each).sum())
 
     def share_reaching(self, scores: np.ndarray) -> np.ndarray:
         """Each class weighs the same.
 
-        The next class may come nearer than any so far, so the scores are blurred, by Silverman's
-        rule for as many samples as there are classes.
+        The next class may come nearer than any so far, so the scores are blurred, as in a kernel
+        density estimate from as many samples as there are classes.
         """
         sizes, seen = np.bincount(self.classes), _stretched(self.scores)
         count = np.count_nonzero(sizes)
-        width = max(_BLUR * seen.std() * count**-0.2, 1e-3)
+        width = max(self.blur * seen.std() * count**-0.2, 1e-3)
         above = special.ndtr((seen - _stretched(scores)[:, None]) / width)
         share = np.minimum(above @ (1 / (count * sizes[self.classes])), 1)
         return 1 - (1 - share) ** self.growth
@@ -78,11 +82,12 @@ def calibrate(contents: Contents, searcher: Searcher, model: "Model") -> Calibra
     own = _own_class_left_out(contents, searcher)
     evidence = [own]
     # Training pushes its classes apart, so among those the gallery's scores are too low.
-    if model.strangers:
+    if model.strangers and model.trained_on is not None:
         scores, classes, (searched,) = model.strangers
-        fitted = 0 if model.trained_on is None else len(model.trained_on)
-        growth = max(1, fitted / searched)
-        evidence.append(Unknowns(scores[:, len(model.group_sizes) - 1], classes, growth))
+        # Only learnt photos need this, and twice as many of them match less than twice as often.
+        learnt = min(np.count_nonzero(contents.labels.codes), len(model.trained_on))
+        own_width, growth = scores[:, len(model.group_sizes) - 1], math.sqrt(learnt / searched)
+        evidence.append(Unknowns(own_width, classes, blur=_STRANGERS_BLUR, growth=growth))
     elif model.trained_on is None or len(model.trained_on):
         raise UserError(
             "This model's run did not measure how near unseen classes come to those that it "

@@ -183,8 +183,13 @@ def test_a_manifests_boxes_and_columns_are_kept(bier, shop, model):
     printed = bier("search", "--gallery=g.db", "--json", "--k=1", "--html=a.html", "list.csv")
     left, right, whole = (json.loads(line)["matches"][0] for line in printed.splitlines())
     assert left == {
-        "path": "photos/class 00/0.png", "score": pytest.approx(1), "label": "<b>", "id": 1,
-        "box": [0, 0, 5.1, 10], "id_": "A-1", "Größe": "1,50",
+        "path": "photos/class 00/0.png",
+        "score": pytest.approx(1),
+        "label": "<b>",
+        "id": 1,
+        "box": [0, 0, 5.1, 10],
+        "id_": "A-1",
+        "Größe": "1,50",
     }
     assert (right["label"], whole["label"], "box" in whole) == ("right", "whole", False)
     assert all(text in Path("a.html").read_text() for text in ("&lt;b&gt;", "[0, 0, 5.1, 10]"))
