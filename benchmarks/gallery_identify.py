@@ -1,12 +1,13 @@
 """Whether `identify` keeps its promise, with a third of the classes out of training and gallery.
 
     python -m benchmarks.gallery_identify --workdir=DIR --groceries=DIR --cows=DIR \\
-        [--draws=30] [--head-draws=6] [--first-draw=0]
+        [--draws=30] [--head-draws=6] [--full-draws=0] [--first-draw=0]
     python -m benchmarks.gallery_identify --runs=DIR
 
 Each class gives 20 photos. A known class has 16 in the gallery, which are also what a model is
 trained on, and 4 as queries. Every draw tries frozen DINOv2-S alone, and the first few also the
-head that `folder.py` fits to its features. Finished runs are kept, so a stopped benchmark resumes.
+head that `folder.py` fits to its features. `--full-draws` run it on the photos themselves, which
+takes minutes each. Finished runs are kept, so a stopped benchmark resumes.
 
 `--runs` takes the work folder of `benchmarks.folder` instead, and tries each model that `folder.py`
 made there from the photos themselves. That is one draw, with half of the classes unknown.
@@ -94,6 +95,14 @@ def drawn(args, name):
             save_embeddings(out / f"given-{draw}.npz", found.take(rows[0]))
             model = trained(out / f"given-{draw}.npz", out / f"head-{draw}")
             yield f"{name}, a head", model, model.embed(found.vectors), found.labels, rows
+        if number < args.full_draws:
+            lines = [f"{found.paths[row]},{found.labels[row]}" for row in rows[0]]
+            (out / f"given-{draw}.csv").write_text("\n".join(["path,label", *lines]))
+            model = trained(out / f"given-{draw}.csv", out / f"full-{draw}")
+            print(f"{name}: {RunFolder(out / f'full-{draw}').results()['verdict'][0]}")
+            if not (file := out / f"full-{draw}.npy").exists():
+                np.save(file, model.embed(found.paths.tolist()))
+            yield f"{name}, folder.py", model, np.load(file), found.labels, rows
 
 
 def finished(workdir):
@@ -120,6 +129,7 @@ def main():
         parser.add_argument(f"--{name}", metavar="DIR")
     parser.add_argument("--draws", type=int, default=30)
     parser.add_argument("--head-draws", type=int, default=6)
+    parser.add_argument("--full-draws", type=int, default=0)
     parser.add_argument("--first-draw", type=int, default=0)
     args = parser.parse_args()
     logging.disable(logging.WARNING)

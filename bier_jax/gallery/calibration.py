@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _MOST_PHOTOS = 2000
 _MOST_PER_CLASS = 32
+_FIRST_LOOK = 100
 # A class's photos resemble the same other classes, so many say little more than a few.
 _MOST_COUNTED, _CLASSES_FOR_EACH_COUNTED = 4, 6
 # Wide enough for classes of near copies. Measure a change with `benchmarks/gallery_identify.py`.
@@ -101,19 +102,22 @@ def _own_class_left_out(contents: Contents, searcher: Searcher) -> Unknowns:
     codes, vectors = contents.labels.codes, contents.embeddings.vectors
     rows = np.random.default_rng(0).permutation(np.flatnonzero(codes))
     turns = repeats(codes[rows])
-    rows = rows[np.argsort(turns, kind="stable")[: min(_MOST_PHOTOS, sum(turns < _MOST_PER_CLASS))]]
-    queries, scores = normalised(vectors, "gallery vectors", rows=rows), np.empty(len(rows))
-    if searcher.approximate:
-        found = searcher.search(queries, 2 if codes.all() else 3, per_label=1)
-        for at, hits in enumerate(found):
-            scores[at] = hits.scores[~np.isin(codes[hits.rows], (0, codes[rows[at]]))][0]
-        return Unknowns(scores, codes[rows])
-    labelled = np.flatnonzero(codes)
-    gallery, classes = normalised(vectors, "gallery vectors", rows=labelled), codes[labelled]
-    for block, cosines in blocks_of_scores(queries, gallery):
-        cosines[codes[rows[block], None] == classes] = -1
-        scores[block] = cosines.max(axis=1)
-    return Unknowns(scores, codes[rows])
+    rows = rows[
+        np.argsort(turns, kind="stable")[: min(_MOST_PHOTOS, np.sum(turns < _MOST_PER_CLASS))]
+    ]
+    queries, own = normalised(vectors, "gallery vectors", rows=rows), codes[rows]
+    scores = np.full(len(rows), np.nan)
+    for at, hits in enumerate(
+        searcher.search(queries, _FIRST_LOOK) if searcher.approximate else ()
+    ):
+        if len(others := hits.scores[~np.isin(codes[hits.rows], (0, own[at]))]):
+            scores[at] = others[0]
+    if len(left := np.flatnonzero(np.isnan(scores))):
+        gallery = normalised(vectors, "gallery vectors")
+        for block, cosines in blocks_of_scores(queries[left], gallery):
+            cosines[(own[left[block], None] == codes) | (codes == 0)] = -1
+            scores[left[block]] = cosines.max(axis=1)
+    return Unknowns(scores, own)
 
 
 def _stretched(cosines: np.ndarray) -> np.ndarray:

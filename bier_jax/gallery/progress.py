@@ -67,6 +67,8 @@ def embed_resumably(
 ) -> tuple[Embeddings, dict[int, str]]:
     """`embedder.embed_records`, but for the images that `progress` holds from a stopped run."""
     keys = _keys(records)
+    if not files.read_cached(progress, _settings):
+        progress.unlink(missing_ok=True)
     with opened(progress, writes=True) as store:
         with store.transaction():
             store.configure({"model_id": embedder.model_id})
@@ -82,6 +84,11 @@ def embed_resumably(
             for row, key in enumerate(kept):
                 vectors[row], pixels[row] = store.vector(key)
     return embedder.described(records, vectors, pixels=pixels, broken=broken), broken
+
+
+def _settings(progress: Path) -> dict[str, object]:
+    with opened(progress) as store:
+        return store.settings
 
 
 def _keys(records: Records) -> list[bytes]:

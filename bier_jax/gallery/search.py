@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 
 EXACT_UP_TO = 100_000
 _MOST_APPROXIMATE = 2048  # Further neighbours lie outside the cells that a search visits.
-_ROWS_AT_ONCE = 32_768
-_GROWTH = 8
+_ROWS_AT_ONCE = 4096
+_SPARE_FACTOR = 32
 
 
 class Hits(NamedTuple):
@@ -61,17 +61,29 @@ class Searcher:
         codes = self._contents.labels.codes
         sizes = self._label_sizes if rows is None else np.bincount(codes[rows])
         k = min(k, int(np.minimum(sizes, per_label).sum()))
-        found: dict[int, Hits] = {}
-        pending, wanted = list(range(len(queries))), k
-        while pending:
-            wanted *= _GROWTH
-            for at, hits in zip(
-                pending, self._nearest(queries[pending], wanted, rows), strict=True
-            ):
-                kept = np.flatnonzero(repeats(codes[hits.rows]) < per_label)[:k]
-                found[at] = Hits(hits.scores[kept], hits.rows[kept])
-            pending = [at for at in pending if len(found[at].rows) < k]
-        return list(found.values())
+        found = self._nearest(queries, _SPARE_FACTOR * k, rows)
+        return [
+            self._few_of_each(query, hits, rows, k=k, per_label=per_label)
+            for query, hits in zip(queries, found, strict=True)
+        ]
+
+    def _few_of_each(
+        self, query: np.ndarray, hits: Hits, rows: np.ndarray | None, *, k: int, per_label: int
+    ) -> Hits:
+        """Where full labels crowd out the rest, the search goes on without them."""
+        codes = self._contents.labels.codes
+        while True:
+            kept = np.flatnonzero(repeats(codes[hits.rows]) < per_label)[:k]
+            hits = Hits(hits.scores[kept], hits.rows[kept])
+            if len(kept) == k:
+                return hits
+            is_open = (np.bincount(codes[hits.rows], minlength=codes.max() + 1) < per_label)[codes]
+            is_open[hits.rows] = False
+            left = np.flatnonzero(is_open) if rows is None else rows[is_open[rows]]
+            (more,) = self._exact(query[None], _SPARE_FACTOR * k, left)
+            scores, found = map(np.concatenate, zip(hits, more, strict=True))
+            order = np.argsort(-scores, kind="stable")
+            hits = Hits(scores[order], found[order])
 
     @functools.cached_property
     def _label_sizes(self) -> np.ndarray:

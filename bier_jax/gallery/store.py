@@ -20,6 +20,10 @@ _APPLICATION_ID = int.from_bytes(b"BIER")
 _WAIT_SECONDS = 120
 _ROWS_AT_ONCE = 4096
 _WITNESSES = 8
+_MENDS = {
+    "SQLITE_CORRUPT": "Copy it again, or index into a new file",
+    "SQLITE_BUSY": "Close the program that holds it, and try again",
+}
 # Vectors belong to contents and not to paths, so a rename or a copy needs no new one.
 _SCHEMA = (
     "CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
@@ -65,6 +69,7 @@ def opened(path: PathLike, *, writes: bool = False) -> Iterator["Store"]:
         connection = sqlite3.connect(address, _WAIT_SECONDS, isolation_level=None, uri=True)
         with contextlib.closing(connection):
             connection.execute("PRAGMA page_size = 16384" if writes else "BEGIN")
+            connection.execute("PRAGMA cache_size = -65536")  # KiB: a million contents' index.
             store = Store(connection, file)
             if not (writes or store.settings):
                 raise UserError(f"{path} holds no gallery yet. `bier index` makes one.")
@@ -72,8 +77,7 @@ def opened(path: PathLike, *, writes: bool = False) -> Iterator["Store"]:
     except sqlite3.DatabaseError as error:
         if error.sqlite_errorname == "SQLITE_NOTADB":
             raise _another_kind(file) from error
-        is_damaged = error.sqlite_errorname.startswith("SQLITE_CORRUPT")
-        mend = "Copy it again, or index into a new file" if is_damaged else "Check its disk"
+        mend = _MENDS.get(error.sqlite_errorname, "Check that its disk is writable, and not full")
         raise UserError(f"Cannot use the gallery {path}: {error}. {mend}.") from error
     finally:
         if is_new and file.exists() and not file.stat().st_size:
@@ -122,19 +126,10 @@ class Store:
         rows = self._sql.execute("SELECT * FROM images ORDER BY id").fetchall()
         homes = self._homes_by_source(rows)
         sources = {name: name and _absolute(home, name) for name, home in homes.items()}
-        return [
-            Image(
-                id,
-                _absolute(homes[source], path),
-                box,
-                label=os.fsdecode(label),
-                columns=columns,
-                source=sources[source],
-                stamp=stamp,
-                content=content,
-            )
-            for id, path, box, label, columns, source, stamp, content in rows
-        ]
+        for at, (id, path, box, label, columns, source, *rest) in enumerate(rows):
+            path, label = _absolute(homes[source], path), os.fsdecode(label)
+            rows[at] = Image._make((id, path, box, label, columns, sources[source], *rest))
+        return rows
 
     def put(self, images: Iterable[Image]) -> None:
         """Stores images, in place of any with the same id, or the same path and box."""
@@ -146,7 +141,10 @@ class Store:
             )
             for image in images
         )
-        self._sql.executemany("REPLACE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?)", stored)
+        # Another update, running at the same time, may just have dropped a vector.
+        has_vector = "EXISTS (SELECT 1 FROM vectors WHERE content = ?8)"
+        values = "?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8"
+        self._sql.executemany(f"REPLACE INTO images SELECT {values} WHERE {has_vector}", stored)
 
     def drop(self, images: Iterable[Image]) -> None:
         self._sql.executemany("DELETE FROM images WHERE id = ?", ([at.id] for at in images))
@@ -199,7 +197,7 @@ class Store:
     def _homes_by_source(self, rows: list[Any]) -> dict[str, str]:
         """Whether each folder's images moved with the file or stayed, judged by their sizes."""
         if len(self.homes) == 1:
-            return dict.fromkeys({Image._make(row).source for row in rows}, self.folder)
+            return dict.fromkeys({source for *_, source, _, _ in rows}, self.folder)
         members = collections.defaultdict(list)
         for image in map(Image._make, rows):
             members[image.source].append(image)
@@ -224,6 +222,8 @@ def _is_there(home: str, stored: Image) -> bool:
 
 
 def _absolute(home: str, stored: str | bytes) -> str:
+    if isinstance(stored, str) and stored[:1].isalnum() and os.sep == "/" and home != "/":
+        return f"{home}/{stored}"  # The usual case, which a large gallery has a million times.
     return os.path.normpath(os.path.join(home, os.fsdecode(stored)))
 
 

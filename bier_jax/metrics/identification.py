@@ -16,7 +16,7 @@ def blocks_of_scores(
     queries: np.ndarray, gallery: np.ndarray
 ) -> Iterator[tuple[slice, np.ndarray]]:
     """Runs of queries, each with its products with the whole gallery."""
-    step = max(16, _SCORES_AT_ONCE // len(gallery))
+    step = max(64, _SCORES_AT_ONCE // len(gallery))
     for start in range(0, len(queries), step):
         block = slice(start, start + step)
         yield block, queries[block] @ gallery.T

@@ -30,14 +30,15 @@ def ids(matches):
 @pytest.mark.parametrize("per_label", [None, 1, 2])
 @pytest.mark.parametrize("where", [{}, {"shelf": 3}, {"shelf": "1", "label": "4"}, {"label": "x"}])
 def test_matches_are_those_of_a_plain_loop(model, tmp_path, monkeypatch, where, per_label, rerank):
-    monkeypatch.setattr(search, "_ROWS_AT_ONCE", 16)
+    monkeypatch.setattr(search, "_ROWS_AT_ONCE", 64)
+    monkeypatch.setattr(search, "_SPARE_FACTOR", 2)
     vectors, labels = clustered(703, classes=7)
     write_gallery(tmp_path / "g.db", model, vectors[3:], labels[3:])
     rows = [
         (row + 1, vector.astype(float), label)
         for row, (vector, label) in enumerate(zip(vectors[3:], labels[3:], strict=True))
-        if where.items() <= {"shelf": row % 10, "label": str(label)}.items()
-        or where.items() <= {"shelf": str(row % 10), "label": str(label)}.items()
+        if str(where.get("shelf", row % 10)) == str(row % 10)
+        and where.get("label", str(label)) == str(label)
     ]
     options = {"where": where, "per_label": per_label, "rerank": rerank}
     found = model.open_gallery(tmp_path / "g.db").search_vectors(vectors[:3], 9, **options)
