@@ -140,9 +140,7 @@ class _Origin(NamedTuple):
     recipe: Settings
     given: Settings
     result: Settings
-    stated: frozenset[
-        str
-    ]  # The recipe's keys that someone set, as against defaults and suggestions.
+    stated: frozenset[str]  # The recipe's keys that someone set: no default or suggestion.
 
 
 class _Section(ConfigDict):
@@ -151,7 +149,7 @@ class _Section(ConfigDict):
     def __init__(self, values: Mapping[str, Any] | None = None, **options: Any) -> None:
         parts = {k: _Section(v) if isinstance(v, dict) else v for k, v in (values or {}).items()}
         super().__init__(parts, **options | {"type_safe": False})  # `_checked` sees to the types.
-        vars(self)["_assigned"] = set()
+        self.__dict__["_assigned"] = set()
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)

@@ -26,6 +26,7 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vectors")
     np.savez(folder / "theirs.npz", embeddings=signal_under_noise(0), labels=LABELS)
     changes = {"data.root": folder / "theirs.npz", "model.width": 8, "train.steps": 4}
+    changes["effort"] = "none"  # As a comparison reads this config.
     bier_jax.train(bier_jax.load_config("configs/folder.py", changes), folder / "run")
     return folder / "run"
 

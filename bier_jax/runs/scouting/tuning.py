@@ -55,9 +55,7 @@ def choose_tuning(trials: Trials, view: Settings, tuning: Tuning) -> Settings | 
             )
             return None
     batch = _batch_size(trials, tuning)
-    settings = tuned | _RECIPE | _mirror_settings(trials, tuned) | {"train.batch_size": batch}
-    if views.backbone_of(trials, tuned).family == "vit":
-        settings["model.tune_from"] = 1  # Its patch embedding bears only a far lower rate.
+    settings = _recipe(trials, tuned) | {"train.batch_size": batch}
     if not (is_asked_for or _trial_gains(trials, settings, view, tuning)):
         return None
     steps = -(-round(_FIRST_FIT_SHARE * tuning.images(trials.photos)) // (batch * _VALIDATIONS))
@@ -72,6 +70,17 @@ def trained_images(trials: Trials, tuning: Tuning) -> float:
     if (steps := trials.config.train.steps) > 0:
         return steps * _batch_size(trials, tuning) / _FIRST_FIT_SHARE
     return tuning.images(trials.photos)
+
+
+def _recipe(trials: Trials, view: Settings) -> Settings:
+    settings, model = view | _RECIPE | _mirror_settings(trials, view), trials.config.model
+    if views.backbone_of(trials, view).family == "vit":
+        settings["model.tune_from"] = 1  # Its patch embedding bears only a far lower rate.
+    if model.learners == 2 and trials.may_choose("model.group_sizes"):
+        # The leading axes fit the training classes, so they get only the first learner's share.
+        leading = -(-model.width // 16)
+        settings["head.again_group_sizes"] = (leading, model.width - leading)
+    return settings
 
 
 def _batch_size(trials: Trials, tuning: Tuning) -> int:
