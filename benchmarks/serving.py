@@ -130,6 +130,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("photos", help="a folder with a folder for each class")
     parser.add_argument("--model", default="facebook/dinov2-small")
+    parser.add_argument("--gallery", help="a .db in which to keep that model's vectors")
     parser.add_argument("--rounds", type=int, default=60, help="0 skips the first part")
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--requests", type=int, default=10_000, help="0 skips the second part")
@@ -139,8 +140,9 @@ def main():
     photos = [Path(path).read_bytes() for path in paths[:1000]]
     with tempfile.TemporaryDirectory() as scratch:
         if args.rounds:
-            bier_jax.index([args.photos], f"{scratch}/real.db", args.model)
-            one_at_a_time(f"{scratch}/real.db", photos[: args.rounds])
+            gallery = args.gallery or f"{scratch}/real.db"
+            bier_jax.index([args.photos], gallery, args.model)
+            one_at_a_time(gallery, photos[: args.rounds])
         if args.requests:
             backbone = dataclasses.replace(describe("small"), resize=(32, 32), size=(32, 32))
             save_model(epath.Path(scratch, "small"), untrained_model(ImageExtractor(backbone)))
