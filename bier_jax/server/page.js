@@ -17,6 +17,11 @@ const percent = (share) => share.toLocaleString("en", { style: "percent", maximu
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const fileName = (path) => path.split(/[\\/]/).pop();
 
+// Labels of nested folders are long words, which read best when broken at their slashes.
+function write(element, text = "") {
+  element.replaceChildren(...text.split(/(?<=\/)/).flatMap((part) => [part, document.createElement("wbr")]));
+}
+
 async function ask(url, options = {}) {
   const headers = { ...options.headers };
   if (sessionStorage.token) headers.Authorization = `Bearer ${sessionStorage.token}`;
@@ -129,7 +134,7 @@ async function verdict(signal) {
   if (!$("rate").value) return ["", "No verdict", "", await whyNoVerdict(signal)];
   const rate = Number($("rate").value);
   const { label, confidence } = await askAbout("identify", { false_accept: rate, k: 1 }, signal);
-  if (label === null) return ["unknown", "Verdict", "Unknown", `More than ${percent(rate)} of unknown things match this well.`];
+  if (label === null) return ["unknown", "Verdict", "Unknown", `No match is close enough: over ${percent(rate)} of unknown things come as close.`];
   return ["known", "Verdict", label, `Confidence ${percent(Math.floor(confidence * 1000) / 1000)}: that share of unknown things match less well.`];
 }
 
@@ -138,9 +143,9 @@ function showVerdict(parts) {
   const [style, kind, title, note] = parts ?? [];
   $("verdict").className = `card ${style}`;
   $("verdict-kind").textContent = kind;
-  $("verdict-title").textContent = title;
+  write($("verdict-title"), title);
   $("verdict-title").hidden = !title;
-  $("verdict-note").textContent = note;
+  write($("verdict-note"), note);
 }
 
 function card(match, label) {
@@ -148,7 +153,7 @@ function card(match, label) {
   const button = item.querySelector("button");
   const columns = Object.entries(match).filter(([key, value]) => value && !OWN_KEYS.includes(key));
   const note = columns.map(([, value]) => value).join(" · ");
-  item.querySelector("b").textContent = match.label || fileName(match.path);
+  write(item.querySelector("b"), match.label || fileName(match.path));
   item.querySelector(".score").textContent = match.score.toFixed(2);
   item.querySelector(".note").textContent = note || (match.label ? fileName(match.path) : "");
   button.title = [match.path, ...columns.map((column) => column.join(": "))].join("\n");

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from fastapi import HTTPException, Request
+from PIL import Image
 from pydantic import ValidationError
 
 from bier_jax.data.batches import thread_count
@@ -34,6 +35,7 @@ class QueryReader:
             raise UserError("This model takes vectors, not photos. Use `bier search` with it.")
         for count in (1, embedder.batch_size):
             embedder.embed(samples(extractor.inputs(count)))
+        Image.init()  # Pillow would load its formats during the first request.
         self._embedder, self._geometry = embedder, extractor.geometry
         self._embed = Batcher(embedder.embed, embedder.batch_size)
         self._decoders = ThreadPoolExecutor(thread_count(), thread_name_prefix="bier-uploads")
