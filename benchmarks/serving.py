@@ -11,6 +11,7 @@ import argparse
 import collections
 import contextlib
 import dataclasses
+import functools
 import http.client
 import json
 import os
@@ -79,10 +80,12 @@ def one_at_a_time(gallery, photos):
     model.embed(photos[0])
     with server(gallery) as (_, address):
         connection = http.client.HTTPConnection(address)
-        for photo in photos:
-            times["embed, in Python"].append(milliseconds(model.embed, photo))
-            for route in ROUTES:
-                times[route].append(milliseconds(post, connection, route, photo))
+        ways = {"embed, in Python": model.embed}
+        ways |= {route: functools.partial(post, connection, route) for route in ROUTES}
+        # Several in a row, so that each way also pays for what it leaves running.
+        for start in range(0, len(photos), 5):
+            for name, way in ways.items():
+                times[name] += [milliseconds(way, photo) for photo in photos[start : start + 5]]
     for name, taken in times.items():
         ratios = np.divide(taken, times["embed, in Python"])
         low, ratio, high = np.percentile(ratios, [25, 50, 75])
