@@ -15,6 +15,8 @@ let running = new AbortController();
 
 const percent = (share) => share.toLocaleString("en", { style: "percent", maximumFractionDigits: 1 });
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+// One label, as a flat folder's name gives, tells no two images apart.
+const labelled = () => health.labels > 1;
 const fileName = (path) => path.split(/[\\/]/).pop();
 
 // Labels of nested folders are long words, which read best when broken at their slashes.
@@ -82,10 +84,10 @@ async function showPicture(frame, blob) {
 async function readGallery(signal) {
   let columns;
   [health, columns] = await Promise.all([askJson("health", { signal }), askJson("columns", { signal })]);
-  const labels = health.labels ? `, ${counted(health.labels, "label")}` : "";
+  const labels = labelled() ? `, ${counted(health.labels, "label")}` : "";
   const stale = health.detail ? `, as last read. ${health.detail}` : "";
   $("summary").textContent = `${counted(health.images, "image")}${labels}${stale}`;
-  $("per-label-row").hidden = !health.labels;
+  $("per-label-row").hidden = !labelled();
   const layout = JSON.stringify([columns, health.lowest_false_accept]);
   if (layout === columnsShown) return;
   columnsShown = layout;
@@ -129,8 +131,8 @@ async function whyNoVerdict(signal) {
 // [style, kind, title, note], or null where there is nothing to say.
 async function verdict(signal) {
   const { entry } = query;
+  if (!labelled()) return null;
   if (entry) return entry.label ? ["", "In the gallery as", entry.label, entry.path] : null;
-  if (!health.labels) return null;
   if (!$("rate").value) return ["", "No verdict", "", await whyNoVerdict(signal)];
   const rate = Number($("rate").value);
   const { label, confidence } = await askAbout("identify", { false_accept: rate, k: 1 }, signal);
@@ -153,9 +155,10 @@ function card(match, label) {
   const button = item.querySelector("button");
   const columns = Object.entries(match).filter(([key, value]) => value && !OWN_KEYS.includes(key));
   const note = columns.map(([, value]) => value).join(" · ");
-  write(item.querySelector("b"), match.label || fileName(match.path));
+  const named = labelled() && match.label;
+  write(item.querySelector("b"), named || fileName(match.path));
   item.querySelector(".score").textContent = match.score.toFixed(2);
-  item.querySelector(".note").textContent = note || (match.label ? fileName(match.path) : "");
+  item.querySelector(".note").textContent = note || (named ? fileName(match.path) : "");
   button.title = [match.path, ...columns.map((column) => column.join(": "))].join("\n");
   button.classList.toggle("agrees", match.label === label);
   button.onclick = () => searchByMatch(match);
@@ -166,7 +169,7 @@ function card(match, label) {
 async function search(signal) {
   await readGallery(signal);
   const options = filters().map((filter) => ["where", filter.join("=")]);
-  if ($("per-label").checked && health.labels) options.push(["per_label", 1]);
+  if ($("per-label").checked && labelled()) options.push(["per_label", 1]);
   if ($("rerank").checked) options.push(["rerank", true]);
   $("active").textContent = options.length ? `(${options.length} on)` : "";
   const [{ matches }, parts] = await Promise.all([

@@ -46,12 +46,12 @@ def hand_over(page, kind, data):
 
 
 def test_a_photo_is_picked_filtered_and_followed_by_keyboard(page, client, photos, markup):
+    # Listening starts in the background, so a key could outrun a listener that is added later.
+    page.on("filechooser", lambda chooser: chooser.set_files(photos / "class 05/0.png"))
     page.goto(str(client.base_url))
     expect(page.locator("#summary")).to_have_text("144 images, 24 labels")
     expect(page.get_by_role("button", name="Choose a photo")).to_be_focused()
-    with page.expect_file_chooser() as chooser:
-        page.keyboard.press("Enter")
-    chooser.value.set_files(photos / "class 05/0.png")
+    page.keyboard.press("Enter")
 
     labels = page.locator("#matches b")
     expect(labels).to_have_count(24)
@@ -85,12 +85,11 @@ def test_a_photo_is_picked_filtered_and_followed_by_keyboard(page, client, photo
 def test_a_small_gallery_behind_a_token_takes_a_drop_and_a_paste(
     page, serving, model, photos, tmp_path, labelled
 ):
-    (tmp_path / "photos").mkdir()
     for name in ("00", "01"):
-        folder = tmp_path / "photos" / (name if labelled else "")
-        folder.mkdir(exist_ok=True)
+        folder = tmp_path / "mugs" / (name if labelled else "")
+        folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(photos / f"class {name}/0.png", folder / f"{name}.png")
-    bier_jax.index([str(tmp_path / "photos")], tmp_path / "small.db", model)
+    bier_jax.index([str(tmp_path / "mugs")], tmp_path / "small.db", model)
     with serving(tmp_path / "small.db", token="a-secret-of-some-length") as client:
         page.goto(str(client.base_url))
         token = page.get_by_label("token")
