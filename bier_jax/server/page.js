@@ -82,8 +82,9 @@ async function showPicture(frame, blob) {
 }
 
 async function readGallery(signal) {
-  let columns;
-  [health, columns] = await Promise.all([askJson("health", { signal }), askJson("columns", { signal })]);
+  // In turn: while the server reads a changed gallery for one request, another may get the old one.
+  health = await askJson("health", { signal });
+  const columns = await askJson("columns", { signal });
   const labels = labelled() ? `, ${counted(health.labels, "label")}` : "";
   const stale = health.detail ? `, as last read. ${health.detail}` : "";
   $("summary").textContent = `${counted(health.images, "image")}${labels}${stale}`;

@@ -81,15 +81,15 @@ def test_a_photo_is_picked_filtered_and_followed_by_keyboard(page, client, photo
     assert page.title() == "Search by photo"
 
 
-@pytest.mark.parametrize("labelled", [False, True])
 def test_a_small_gallery_behind_a_token_takes_a_drop_and_a_paste(
-    page, serving, model, photos, tmp_path, labelled
+    page, serving, model, photos, tmp_path
 ):
-    for name in ("00", "01"):
-        folder = tmp_path / "mugs" / (name if labelled else "")
-        folder.mkdir(parents=True, exist_ok=True)
-        shutil.copy(photos / f"class {name}/0.png", folder / f"{name}.png")
-    bier_jax.index([str(tmp_path / "mugs")], tmp_path / "small.db", model)
+    folder = tmp_path / "mugs"
+    folder.mkdir()
+    mugs = {name: (photos / f"class {name}/0.png").read_bytes() for name in ("00", "01")}
+    for name, data in mugs.items():
+        (folder / f"{name}.png").write_bytes(data)
+    bier_jax.index(folder, tmp_path / "small.db", model)
     with serving(tmp_path / "small.db", token="a-secret-of-some-length") as client:
         page.goto(str(client.base_url))
         token = page.get_by_label("token")
@@ -102,10 +102,16 @@ def test_a_small_gallery_behind_a_token_takes_a_drop_and_a_paste(
 
         hand_over(page, "drop", b"no image")
         expect(page.get_by_role("alert")).to_contain_text("not an image")
-        for kind, name in (("drop", "00"), ("paste", "01")):
-            hand_over(page, kind, (photos / f"class {name}/0.png").read_bytes())
-            expect(page.locator("#matches b").first).to_have_text(name + ".png" * (not labelled))
+        hand_over(page, "drop", mugs["00"])
+        expect(page.locator("#matches b")).to_have_text(["00.png", "01.png"])
         expect(page.locator("#matches img").first).to_have_js_property("naturalWidth", 10)
         expect(page.locator("#pick-note")).to_have_text("<s>photo</s>.png")
         expect(page.get_by_role("alert")).to_be_hidden()
-        assert page.get_by_text("too few labelled photos").is_visible() == labelled
+        expect(page.locator("#verdict")).to_be_hidden()
+
+        for name in mugs:
+            os.renames(folder / f"{name}.png", folder / f"mug {name}" / f"{name}.png")
+        bier_jax.index(folder, tmp_path / "small.db", model)
+        hand_over(page, "paste", mugs["01"])
+        expect(page.locator("#matches b")).to_have_text(["mug 01", "mug 00"])
+        expect(page.locator("#verdict")).to_contain_text("too few labelled photos")
