@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from bier_jax.data.colours import from_array
 
@@ -54,7 +54,10 @@ _budget = _Budget()
 
 
 def open_encoded(data: bytes) -> ImageFile.ImageFile:
-    """`Image.open`, less its limit on pixels, which takes no account of reduced decoding."""
+    """`Image.open`, less its limit on pixels, which takes no account of reduced decoding.
+
+    Formats that find memory as they open, such as TIFF, still apply that limit themselves.
+    """
     if data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS and not _enable_heic():
         raise NeedsHeic
     for load_plugins in (Image.preinit, Image.init):
@@ -63,11 +66,36 @@ def open_encoded(data: bytes) -> ImageFile.ImageFile:
             with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):
                 verdict = accepts is None or accepts(data[:16])
                 if verdict and not isinstance(verdict, str):  # Text says why it cannot.
-                    image = factory(io.BytesIO(data), "")
+                    image = _opened(factory, data)
                     # One call into the codec, and so one hand-over of the GIL, not one per 64 KB.
                     image.decodermaxblock = len(data)
                     return image
     raise UnidentifiedImageError
+
+
+def _opened(factory: Any, data: bytes) -> ImageFile.ImageFile:
+    """Pillow limits a JPEG as it reads the header, so that shows a large one as a single pixel."""
+    stream, at = io.BytesIO(data), _place_of_jpeg_size(data)
+    height, width = struct.unpack_from(">HH", data, at) if at else (0, 0)
+    if height * width <= (Image.MAX_IMAGE_PIXELS or math.inf):
+        return factory(stream, "")
+    struct.pack_into(">HH", stream.getbuffer(), at, 1, 1)
+    image = factory(stream, "")
+    struct.pack_into(">HH", stream.getbuffer(), at, height, width)
+    image._size = width, height
+    # No extents mean the whole image.
+    image.tile = [t._replace(extents=t.extents and (0, 0, width, height)) for t in image.tile]
+    return image
+
+
+def _place_of_jpeg_size(data: bytes) -> int:
+    """0 if no chain of segments leads to a frame's header."""
+    at = 2
+    while data.startswith(b"\xff\xd8") and at + 9 <= len(data) and data[at] == 0xFF:
+        if data[at + 1] in (0xC0, 0xC1, 0xC2):
+            return at + 5
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    return 0
 
 
 @contextlib.contextmanager
@@ -94,7 +122,7 @@ def loaded(image: ImageFile.ImageFile, data: bytes, shrink: int) -> Iterator[tup
             "of memory that decoding may use; shrink it"
         )
     with _budget.hold(needed), contextlib.closing(image):
-        _load(image)
+        image.load()
         yield (_all_bits(image, data, deep) if deep else image), scale
 
 
@@ -117,13 +145,6 @@ def _draft(image: Image.Image, shrink: int) -> float:
     return drafted[1][2] / width if drafted else 1
 
 
-def _load(image: Any) -> None:
-    if image.format == "TIFF":  # It applies Pillow's limit when it has to find memory itself.
-        stored = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
-        image.im = Image.new(image.mode, stored).im
-    image.load()
-
-
 def _low_byte_tiles(image: ImageFile.ImageFile) -> list[Any]:
     """Pillow keeps the high bytes of 16-bit colour. In the other byte order it gets the low."""
     tiles = []
@@ -144,7 +165,7 @@ def _all_bits(high: Image.Image, data: bytes, low_tiles: list[Any]) -> Image.Ima
     values = np.asarray(high).astype(np.uint16)
     with contextlib.closing(open_encoded(data)) as low:
         low.tile = low_tiles
-        _load(low)
+        low.load()
         # Grey with alpha has no other byte order, and is read as its four bytes.
         channels = [1, 1, 1, 3] if low_tiles[0].args[0] == "RGBA" else slice(None)
         values <<= 8

@@ -264,11 +264,13 @@ def test_a_200_megapixel_jpeg_is_read_quietly(box):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("file_format", ["PNG", "TIFF", "BMP"])
+@pytest.mark.parametrize("file_format", ["PNG", "JPEG", "MPO", "BMP"])
 def test_pillows_limit_on_pixels_is_neither_used_nor_changed(monkeypatch, file_format):
+    image = Image.fromarray(noise(8, 9))
+    frames = {"save_all": True, "append_images": [image]} if file_format == "MPO" else {}
+    data = encoded(image, file_format, **frames)
+    pixels = np.asarray(Image.open(io.BytesIO(data)))
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
-    pixels = noise(8, 9)
-    data = encoded(Image.fromarray(pixels), file_format)
     np.testing.assert_array_equal(decode(data, Geometry(8), (1, 0, 9, 8)), pixels[:, 1:])
     assert Image.MAX_IMAGE_PIXELS == 10
 
