@@ -26,6 +26,7 @@ from bier_jax import files, load_config, mesh, retrieval_metrics, train
 from bier_jax.backbones.description import describe
 from bier_jax.commands.output import table
 from bier_jax.data.sources import read_dataset
+from bier_jax.errors import TooLittleData
 from bier_jax.metrics.embeddings import Embeddings
 from bier_jax.metrics.open_set import open_set_scores, summary
 from bier_jax.model.extractor import ImageExtractor
@@ -92,7 +93,11 @@ def alone(name, pooling, folders):
 
 
 def former(folders, out):
-    train(load_config("configs/folder.py", {"data.root": folders.given, "effort": "none"}), out)
+    config = load_config("configs/folder.py", {"data.root": folders.given, "effort": "none"})
+    try:
+        train(config, out)
+    except TooLittleData:
+        return {}
     return score_model(open_model(out)[0], folders)
 
 
@@ -148,7 +153,8 @@ def measure(name, photos, args, flags):
 
 def print_table(photos, by_set):
     def cell(row):
-        return " / ".join(f"{100 * row[key]:.1f}" for key in ("recall@1", "map@r", "auroc"))
+        figures = (f"{100 * row[key]:.1f}" for key in ("recall@1", "map@r", "auroc"))
+        return " / ".join(figures) if row else "refused"
 
     lines = [[f"{photos} a class: Recall@1 / MAP@R / AUROC", *by_set, "mean MAP@R"]]
     for method in dict.fromkeys(method for rows in by_set.values() for method in rows):
