@@ -34,8 +34,8 @@ class Patches(nn.Module):
     @nn.compact
     def __call__(self, x, update_statistics):
         rows, columns = (side // 4 for side in x.shape[1:3])
-        grid = nn.avg_pool(x, (rows, columns), (rows, columns))[:, :4, :4].reshape(len(x), 16, 3)
-        return nn.Dense(64)(grid.reshape(len(x), 1, -1).repeat(2, axis=1))
+        grid = nn.avg_pool(x, (rows, columns), (rows, columns))[:, :4, :4].reshape(-1, 16, 3)
+        return nn.Dense(64)(grid.reshape(-1, 1, 48).repeat(2, axis=1))
 
 
 def commands(page):
