@@ -1,6 +1,7 @@
 """`bier COMMAND ...`, or `python -m bier_jax.main COMMAND ...`. The default command is `train`."""
 
 import argparse
+import io
 import logging
 import signal
 import sys
@@ -101,6 +102,8 @@ def _explain(error: Exception) -> Status:
 def main() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A label may have letters that it lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger().addHandler(output.LogHandler())
     logging.getLogger("bier_jax").setLevel(logging.INFO)
     logging.captureWarnings(True)

@@ -130,6 +130,11 @@ def test_no_escape_code_or_line_break_in_a_name_reaches_standard_error():
     assert result.stderr.count("a\\ngröße") == 2
 
 
+def test_a_letter_that_the_terminal_lacks_is_escaped():
+    options = {"stdout": subprocess.PIPE, "env": os.environ | {"PYTHONIOENCODING": "ascii"}}
+    assert run_as_command(r"main.output.say('cr\xe8me')", **options).stdout == "cr\\xe8me\n"
+
+
 def test_a_failed_command_leaves_no_temporary_cache(tmp_path):
     (tmp_path / "file").touch()
     folders = {"BIER_CACHE": str(tmp_path / "file"), "TMPDIR": str(tmp_path)}

@@ -102,14 +102,12 @@ def _own_class_left_out(contents: Contents, searcher: Searcher) -> Unknowns:
     codes, vectors = contents.labels.codes, contents.embeddings.vectors
     rows = np.random.default_rng(0).permutation(np.flatnonzero(codes))
     turns = repeats(codes[rows])
-    rows = rows[
-        np.argsort(turns, kind="stable")[: min(_MOST_PHOTOS, np.sum(turns < _MOST_PER_CLASS))]
-    ]
+    count = min(_MOST_PHOTOS, np.count_nonzero(turns < _MOST_PER_CLASS))
+    rows = rows[np.argsort(turns, kind="stable")[:count]]
     queries, own = normalised(vectors, "gallery vectors", rows=rows), codes[rows]
     scores = np.full(len(rows), np.nan)
-    for at, hits in enumerate(
-        searcher.search(queries, _FIRST_LOOK) if searcher.approximate else ()
-    ):
+    found = searcher.search(queries, _FIRST_LOOK) if searcher.approximate else []
+    for at, hits in enumerate(found):
         if len(others := hits.scores[~np.isin(codes[hits.rows], (0, own[at]))]):
             scores[at] = others[0]
     if len(left := np.flatnonzero(np.isnan(scores))):
