@@ -52,7 +52,7 @@ class Reader:
         return len(newer)
 
     def follow(self):
-        while not self.stop.wait(0.002):
+        while not self.stop.wait(0.02):
             self.look()
             assert self.gallery.search_vectors(self.gallery.vectors[0], 1)[0][0]["score"] > 0.999
 
@@ -60,7 +60,7 @@ class Reader:
 def kill_and_compare(workdir, kills):
     """How many kills came in a transaction, how many left work undone, and the final size."""
     backbone = dataclasses.replace(describe("small"), resize=(112, 112), size=(112, 112))
-    save_model(workdir / "model", untrained_model(ImageExtractor(backbone)))
+    save_model(workdir / "model", untrained_model(ImageExtractor(backbone, ("avg@2",))))
     model, photos, file = bier_jax.load(workdir / "model"), workdir / "photos", workdir / "g.db"
     share, journal = 2 * model.batch_size, Path(f"{file}-journal")
     for name in "ab":
@@ -76,10 +76,10 @@ def kill_and_compare(workdir, kills):
                 size, stale = reader.look(), _modified(journal)
                 with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
                     while len(reader.gallery) == size and process.poll() is None:
-                        if kill % 2 and _modified(journal) not in (None, stale):
+                        if kill % 2 == 0 and _modified(journal) not in (None, stale):
                             in_transaction += 1
                             break
-                        time.sleep(0.0002)
+                        time.sleep(0.0005)
                     process.kill()
                 assert process.returncode == -signal.SIGKILL
                 unfinished += reader.look() < 2 + (kill + 1) * share
