@@ -127,7 +127,7 @@ def test_a_stored_gallery_searches_identifies_and_needs_no_update(stored):
     (match,) = gallery.search(query, 1, where={"shelf": "1"})[0]
     assert match == {"path": query, "score": pytest.approx(1), "label": "1", "id": 4, "shelf": "1"}
     assert gallery.entry(1)["box"] == [0, 0, 8, 9]
-    assert gallery.identify(query, false_accept=0.25)[0]["label"] == "1"
+    assert gallery.identify(query, false_accept=0.5)[0]["label"] == "1"
     assert bier_jax.index("stock.csv", "shop.db")["unchanged"] == len(gallery) == 9
     sqlite3.connect("shop.db").execute("PRAGMA user_version = 99")
     with pytest.raises(bier_jax.UserError, match="format version 99"):

@@ -37,7 +37,9 @@ class Unknowns:
     @property
     def counted(self) -> int:
         sizes = np.bincount(self.classes)
-        each = np.clip(np.count_nonzero(sizes) // _CLASSES_FOR_EACH_COUNTED, 1, _MOST_COUNTED)
+        count = int(np.count_nonzero(sizes))
+        if (each := min(count // _CLASSES_FOR_EACH_COUNTED, _MOST_COUNTED)) < 2:
+            return count // 2  # Two classes that are each other's nearest give one score.
         return int(np.minimum(sizes, each).sum())
 
     def share_reaching(self, scores: np.ndarray) -> np.ndarray:

@@ -83,7 +83,7 @@ def test_a_run_stores_how_near_its_unseen_classes_came(model, finished_run, phot
 
 
 @pytest.mark.parametrize(
-    ("classes", "each", "lowest"), [(81, 1, 0.013), (3, 50, 0.25), (12, 9, 0.04)]
+    ("classes", "each", "lowest"), [(81, 1, 0.013), (7, 50, 0.25), (12, 9, 0.04)]
 )
 def test_a_small_gallery_names_the_rate_that_it_supports(untrained, classes, each, lowest):
     random = np.random.default_rng(0)
@@ -106,11 +106,11 @@ def test_the_command_gives_a_verdict_for_each_photo(bier, shop, model, photos):
     bier_jax.index("photos", "g.db", model)
     shutil.copy(photos / "class 09/0.png", "new.png")
     words = ["identify", "--gallery=g.db", "photos/class 01/0.png", "new.png"]
-    assert "--false-accept=0.2," in bier(*words, status=2)
+    assert "--false-accept=0.34," in bier(*words, status=2)
     assert "Give a share" in bier(*words, "--false-accept=5", status=2)
-    printed = bier(*words, "--false-accept=20 %", "--json", "--html=a.html")
+    printed = bier(*words, "--false-accept=35 %", "--json", "--html=a.html")
     known, new = map(json.loads, printed.splitlines())
     assert list(known) == ["query", "label", "confidence", "matches"]
     assert (known["label"], new["label"], len(new["matches"])) == ("class 01", None, 5)
     assert "Unknown" in Path("a.html").read_text()
-    assert "new.png: unknown (confidence 0." in bier(*words, "--false-accept=0,2")
+    assert "new.png: unknown (confidence 0." in bier(*words, "--false-accept=0,35")
