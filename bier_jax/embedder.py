@@ -46,10 +46,11 @@ class Embedder:
     def __init__(
         self, source: files.PathLike, *, learners: int | None = None, precision: str = "auto"
     ) -> None:
+        source = os.path.expanduser(source)  # A shell leaves the tilde of `--model=~/run`.
         whole, (whole_id, *former_ids) = open_model(source)
         self.group_sizes, self.model_id = keep_learners(whole.group_sizes, whole_id, learners)
         self.model_ids = [self.model_id, *former_ids]  # All that its vectors may be stored under.
-        self.source = os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
+        self.source = os.path.abspath(source) if os.path.exists(source) else source
         self.model = model = dataclasses.replace(whole, group_sizes=self.group_sizes)
         devices, dtype = mesh.Devices.local(), mesh.compute_dtype(precision)
         self._runner = Runner(model.extractor, dtype, devices, finish=model.project)

@@ -71,7 +71,7 @@ def another_model(gallery: object, made_by: str, embedder: "Embedder") -> UserEr
 
 def _place(store: Store, source: str) -> dict[str, Any]:
     if stamp := _stamp(source):
-        return {"model": store.relative(os.path.abspath(source)), "model_stamp": stamp}
+        return {"model": store.relative(store.spelt(source)), "model_stamp": stamp}
     return {"model": source, "model_stamp": ""}
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import json
 import os
 import sqlite3
@@ -88,6 +89,8 @@ class Store:
     def __init__(self, connection: sqlite3.Connection, file: Path) -> None:
         self._sql, self.file, self.folder = connection, file, str(file.parent)
         self.settings = self._read_settings()
+        self._ways = {os.path.realpath(at): at for at in reversed(list(upwards(self.folder)))}
+        self._spelt_folder = functools.cache(self.spelt)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -110,6 +113,17 @@ class Store:
     def homes(self) -> list[str]:
         """Where stored paths may start: the file's folder, and where it last was if elsewhere."""
         return list(dict.fromkeys([self.folder, self.settings.get("folder", self.folder)]))
+
+    def spelt(self, path: str) -> str:
+        """An absolute path that starts as the file's own does, where links give a choice.
+
+        Otherwise a neighbour of the file would be stored as far away, and not move with it.
+        """
+        path = os.path.abspath(os.path.expanduser(path))
+        if os.path.isdir(path) and (way := self._ways.get(os.path.realpath(path))):
+            return way
+        folder, name = os.path.split(path)
+        return os.path.join(self._spelt_folder(folder), name) if name else path
 
     def relative(self, path: str) -> str:
         inside = os.path.join(self.folder, "")
@@ -212,6 +226,12 @@ class Store:
             return max(found, key=found.__getitem__)
 
         return {source: home_of(images) for source, images in members.items()}
+
+
+def upwards(path: str) -> Iterator[str]:
+    yield path
+    while (parent := os.path.dirname(path)) != path:
+        yield (path := parent)
 
 
 def _is_there(home: str, stored: Image) -> bool:

@@ -36,13 +36,12 @@ class _Plan:
     put: list[Image] = dataclasses.field(default_factory=list)  # Their vectors are there.
     drop: list[Image] = dataclasses.field(default_factory=list)
     embed: list[tuple[Image, str]] = dataclasses.field(default_factory=list)  # With its count.
+    # They go last, so that an update that is killed still finds what a manifest said of them.
+    replaced: list[Image] = dataclasses.field(default_factory=list)
     counts: dict[str, int] = dataclasses.field(default_factory=lambda: dict.fromkeys(COUNTS, 0))
 
     def keep(self, before: Image, now: Image) -> None:
         """The same picture, perhaps under another name."""
-        if before.columns and not now.columns and os.path.exists(before.source):
-            # A manifest says more of an image than its folder does.
-            now = now._replace(label=before.label, columns=before.columns, source=before.source)
         if now[1:] != before[1:]:
             self.put.append(now._replace(id=before.id))
         is_same = now.label == before.label and now.columns == before.columns
@@ -59,7 +58,7 @@ def update(gallery: PathLike, paths: Sequence[str], model: ModelChoice) -> dict[
         raise UserError(f"Cannot index into {gallery}. Give the name of a local .db file.")
     with opened(gallery, writes=True) as store:
         stored = store.images()
-        plan = _plan(store, stored, Listing(paths, {image.source for image in stored}))
+        plan = _plan(store, stored, Listing(paths, store, stored))
         _skip_leading_broken(plan)
         if not (stored or plan.put or plan.embed):
             raise UserError("None of the images can be read.")
@@ -87,8 +86,9 @@ def update(gallery: PathLike, paths: Sequence[str], model: ModelChoice) -> dict[
             )
             for at, (_, count) in enumerate(plan.embed):
                 plan.counts["broken" if at in broken else count] += 1
-        if plan.drop or plan.embed:
+        if plan.drop or plan.replaced or plan.embed:
             with store.transaction():
+                store.drop(plan.replaced)
                 store.drop_unused_vectors()
     return plan.counts
 
@@ -98,10 +98,13 @@ def _plan(store: Store, stored: list[Image], listing: Listing) -> _Plan:
     doubtful: list[tuple[Image | None, Image]] = []
     for image in listing.images:
         before = unlisted.pop((image.path, image.box), None)
+        image = listing.described(image, before) if before else image
         if before and before.stamp == image.stamp:
             plan.keep(before, image._replace(content=before.content))
         else:
             doubtful.append((before, image))
+    for image in filter(None, map(listing.rewritten, list(unlisted.values()))):
+        doubtful.append((unlisted.pop((image.path, image.box)), image))
 
     spare = collections.defaultdict(list)
     for image in unlisted.values():
@@ -121,9 +124,9 @@ def _plan(store: Store, stored: list[Image], listing: Listing) -> _Plan:
             continue
         image = image._replace(content=content)
         if same := (before.content == content and before) if before else former_self(image):
-            plan.keep(same, image)
+            plan.keep(same, listing.described(image, same))
             continue
-        plan.drop += [before] if before else []
+        plan.replaced += [before] if before else []
         count = "changed" if before else "added"
         if store.has_vector(content):
             plan.put.append(image)
@@ -132,9 +135,9 @@ def _plan(store: Store, stored: list[Image], listing: Listing) -> _Plan:
             plan.embed.append((image, count))
 
     moved = _moved_sources(stored, list(unlisted.values()))
-    gone = [at for at in unlisted.values() if at.source in moved or listing.has_lost(at)]
-    plan.drop += gone
-    plan.counts["removed"] = len(gone)
+    plan.drop = [at for at in unlisted.values() if at.source in moved]
+    plan.drop += listing.lost(at for at in unlisted.values() if at.source not in moved)
+    plan.counts["removed"] = len(plan.drop)
     return plan
 
 

@@ -5,9 +5,11 @@ import sqlite3
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import bier_jax
 from bier_jax import UserError, files
@@ -117,6 +119,82 @@ def test_an_unmounted_disk_drops_nothing(shop, model, fault):
     with pytest.raises(UserError, match="disk mounted"):
         bier_jax.index(paths, "g.db", model)
     assert Path("g.db").read_bytes() == before
+
+
+@pytest.mark.parametrize("held", ["two classes", "many images", "a link", "one class"])
+def test_an_emptied_subfolder_is_a_disk_that_is_away_unless_it_was_a_class(
+    shop, model, held, monkeypatch
+):
+    disk = Path("photos/class 03")
+    if held == "two classes":
+        os.rename("photos/class 02", disk / "class 02")
+    elif held == "many images":
+        monkeypatch.setattr("bier_jax.gallery.listing._MOST_IN_AN_EMPTIED_FOLDER", 5)
+    elif held == "a link":
+        disk.symlink_to(disk.rename(shop / "disk"))
+    bier_jax.index("photos", "g.db", model)
+    shutil.rmtree(real := disk.resolve())
+    real.mkdir()
+    if held != "one class":
+        with pytest.raises(UserError, match="class 03 is empty"):
+            bier_jax.index("photos", "g.db", model)
+        assert len(model.open_gallery("g.db")) == 24
+        disk.unlink() if held == "a link" else disk.rmdir()
+    bier_jax.index("photos", "g.db", model)
+    assert labels(model) == on_disk()
+
+
+@pytest.mark.parametrize("glob", ["*", "*/*/*"])
+def test_a_part_of_what_a_glob_gave_keeps_its_labels(shop, model, glob):
+    for number, name in enumerate(("brand/a", "brand/b", "other/c", "other/d")):
+        os.renames(f"photos/class 0{number}", f"photos/{name}")
+    bier_jax.index(sorted(Path("photos").glob(glob)), "g.db", model)
+    shutil.copytree("photos/brand/a", "photos/brand/e")
+    for part in ("photos/other/c/1.png", "photos/other/d", "photos/brand"):
+        assert bier_jax.index(part, "g.db", model)["changed"] == 0
+    found = labels(model)
+    assert len(found) == 30
+    assert all(f"photos/{label}" == os.path.dirname(path) for path, label in found.items())
+
+
+def test_a_manifest_outranks_its_folder_while_it_lists_a_photo(shop, model, photos, monkeypatch):
+    def listed():
+        gallery = model.open_gallery("g.db")
+        matches = gallery.search("list.png", 99, where={"price": "3"})[0]
+        return {match["label"]: gallery.vector(match["id"]) for match in matches}
+
+    rows = ["path,label,price,x1,y1,x2,y2", "photos/class 00/0.png,box,3,0,0,5,10"]
+    Path("list.csv").write_text("\n".join([*rows, "photos/class 00/0.png,mug,3,,,,"]))
+    shutil.copy(photos / "class 09/0.png", "list.png")
+    bier_jax.index(["photos", "list.csv"], "g.db", model)
+    assert listed().keys() == {"box", "mug"}
+
+    shutil.copy("list.png", "photos/class 00/0.png")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Embedder, "batches", mock.Mock(side_effect=KeyboardInterrupt))
+        bier_jax.index("photos", "g.db", model)
+    assert bier_jax.index("photos", "g.db", model) == counts(changed=2, unchanged=23)
+    with Image.open("list.png") as image:
+        expected = model.embed([image.crop((0, 0, 5, 10)), image])
+    np.testing.assert_allclose([listed()["box"], listed()["mug"]], expected, atol=1e-4)
+
+    Path("list.csv").write_text("\n".join(rows))
+    assert bier_jax.index(["list.csv", "photos"], "g.db", model) == counts(changed=1, unchanged=24)
+    assert listed().keys() == {"box"}
+
+
+@pytest.mark.parametrize("linked", ["g.db", "photos"])
+def test_paths_through_a_link_or_a_tilde_still_move_together(
+    shop, finished_run, monkeypatch, linked
+):
+    shutil.copytree(finished_run / "model", "model")
+    shop.with_name("link").symlink_to(shop)
+    monkeypatch.setenv("HOME", str(shop.parent))
+    paths = (f"~/link/{name}" if name == linked else name for name in ("photos", "g.db"))
+    bier_jax.index(*paths, "~/shop/model")
+    monkeypatch.chdir(shop.rename(shop.with_name("moved")))
+    gallery = bier_jax.open_gallery("g.db")
+    assert set(gallery.paths) == set(map(os.path.abspath, on_disk()))
 
 
 def test_the_photos_the_gallery_and_the_model_each_move_alone(shop, model, finished_run, embedded):
