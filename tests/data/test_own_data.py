@@ -247,6 +247,8 @@ def test_roles_without_a_split_and_boxes_by_size(manifest):
         ("path,label,split\nx/b.png,1,train\nx/crème 1.png,1,\n", "line 3: the split is empty"),
         ("path,label,is_query\nx/b.png,1,maybe\n", "line 2: is_query is 'maybe'"),
         ('path,label\nx/b.png,"1\nx/crème 1.png,2\n', "line 3: .* unclosed quote"),
+        ('path,label,note\nx/b.png,1,"big\nx/crème 1.png,2,\n', "line 3: .* unclosed quote"),
+        ('note,label,path\n"big,1,x/b.png\n12",2,x/crème 1.png\n', "line 3: .* unclosed quote"),
         ("path;label;x1;y1;x2;y2\nx/b.png;1;0;0;2,200;5\n", "line 2: .* thousands"),
         ("path,label,x1,y1,x2,y2\nx/b.png,1,0,0,inf,5\n", "line 2: .* four numbers"),
         ("path,item_id,class\nx/b.png,1,shoes\nx/crème 1.png,2,shoes\n", "'class' and 'item_id'"),

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from bier_jax.data.layouts.columns import BOX_FORMS, choose_columns, read_table
 from bier_jax.data.layouts.parts import ROLE_WORDS, settled
+from bier_jax.data.layouts.walk import IMAGE_SUFFIXES
 from bier_jax.data.locate import locate_images
 from bier_jax.data.records import Box, Records, Role, make_records
 from bier_jax.data.tables import BLANK, to_name, to_number
@@ -23,6 +24,9 @@ _COORDINATE = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d\d?)?")
 _THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d?,\d{3}")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([,. ]\d{3})+")
 _ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d+")
+# An image's name beside a separator, in a cell of several lines.
+_IMAGE = f"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
+_SWALLOWED_ROW = re.compile(rf"\n.*{_IMAGE}[,;\t]|[,;\t][^\n,;\t]*{_IMAGE}\r?\n", re.IGNORECASE)
 _TRUE = ("true", "t", "yes", "y", "1", "1.0", "1,0", "x")
 _FALSE = ("false", "f", "no", "n", "0", "0.0", "0,0", *BLANK)
 
@@ -48,6 +52,10 @@ def read_manifest(path: Path, *, need_labels: bool) -> tuple[Records, dict[str, 
     seen: dict[tuple[str, Box | None], tuple[int, _Entry]] = {}
     for line, cells in rows:
         try:
+            if any(map(_SWALLOWED_ROW.search, cells)):
+                raise ValueError(
+                    "a cell that ends here holds other rows; look for an unclosed quote"
+                )
             row = {name: cells[at] for name, at in columns.items()}
             entry = _entry(row, box_columns, need_labels)
             first_line, first = seen.setdefault((entry.name, entry.box), (line, entry))
