@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 from tests import tiny
 
+collect_ignore_glob = ["*/peer_*.py"]  # Programs for the peer's Python.
+
 # Parallel workers inherit the folder, and so share compiled programs.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="bier-tests-")

@@ -9,6 +9,3 @@ def _forget_registered_backbones():
     yield
     registered.clear()
     registered.update(before)
-
-
-collect_ignore = ["peer_features.py"]  # It runs in the peer's environment.

@@ -115,12 +115,13 @@ def test_only_new_images_and_those_of_a_damaged_cache_are_computed(
         assert_run_scores_its_model(tmp_path / name)
         return [r.args[0] for r in caplog.records if r.msg.startswith("Computing features")]
 
-    assert (computed("first"), computed("again")) == ([144], [])
+    # With no training, only the validation and test images are needed.
+    assert (computed("first"), computed("again")) == ([24, 36], [])
     Image.new("RGB", (10, 10), "blue").save(np.load(tmp_path / "first/embeddings.npz")["paths"][0])
     assert computed("changed") == [1]
     for file in tmp_path.glob("bier_jax/features/*/*.npz"):
         file.write_bytes(file.read_bytes()[:-100])
-    assert computed("damaged") == [144]
+    assert computed("damaged") == [24, 36]
 
 
 def test_cached_features_come_back_with_their_copies(tmp_path, monkeypatch):

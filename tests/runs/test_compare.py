@@ -12,8 +12,8 @@ from tests.backbones import oracle
 
 def test_an_interval_is_students():
     # The deviation is 1, and t at 97.5% with 2 degrees of freedom is 4.303.
-    assert compare.estimate([1, 2, 3])["interval"] == pytest.approx(4.303 / 3**0.5, rel=1e-3)
-    assert compare.estimate([1])["interval"] is None
+    assert compare._over_seeds([1, 2, 3])["interval"] == pytest.approx(4.303 / 3**0.5, rel=1e-3)
+    assert compare._over_seeds([1])["interval"] is None
 
 
 def test_variants_are_tuned_on_validation_scored_once_and_resumed(photos, tmp_path, capsys):
