@@ -23,6 +23,8 @@ _FIRST_LOOK = 100
 _MOST_COUNTED, _CLASSES_FOR_EACH_COUNTED = 4, 6
 # Wide enough for classes of near copies. Measure a change with `benchmarks/gallery_identify.py`.
 _OWN_BLUR, _STRANGERS_BLUR = 1.6, 0.9
+# A backbone that is tuned further scores strangers higher than the fit that measured them did.
+_LIFT_AFTER_TUNING = 0.75
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,6 +35,7 @@ class Unknowns:
     classes: np.ndarray
     blur: float = _OWN_BLUR
     growth: float = 1.0  # How many times as many chances of a false match a query will have.
+    lift: float = 0.0  # How many of their deviations higher a query's score will be.
 
     @property
     def counted(self) -> int:
@@ -51,7 +54,7 @@ class Unknowns:
         sizes, seen = np.bincount(self.classes), _stretched(self.scores)
         count = np.count_nonzero(sizes)
         width = max(self.blur * seen.std() * count**-0.2, 1e-3)
-        above = special.ndtr((seen - _stretched(scores)[:, None]) / width)
+        above = special.ndtr((seen + self.lift * seen.std() - _stretched(scores)[:, None]) / width)
         share = np.minimum(above @ (1 / (count * sizes[self.classes])), 1)
         return 1 - (1 - share) ** self.growth
 
@@ -86,7 +89,8 @@ def calibrate(contents: Contents, searcher: Searcher, model: "Model") -> Calibra
     evidence = [own]
     # Training pushes its classes apart, so among those the gallery's scores are too low.
     if model.strangers and model.trained_on is not None:
-        scores, classes, (searched,) = model.strangers
+        scores, classes, (searched,), (is_tuned,) = model.strangers
+        evidence = [dataclasses.replace(own, lift=_LIFT_AFTER_TUNING * is_tuned)]
         # Only learnt photos need this, and twice as many of them match less than twice as often.
         learnt = min(np.count_nonzero(contents.labels.codes), len(model.trained_on))
         own_width, growth = scores[:, len(model.group_sizes) - 1], math.sqrt(learnt / searched)

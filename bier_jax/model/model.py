@@ -23,6 +23,7 @@ class Strangers(NamedTuple):
     scores: np.ndarray  # (N, learners): each photo's top score, under the first 1, 2... learners.
     classes: np.ndarray  # (N,) numbers.
     searched: np.ndarray  # (1,): how many photos they were compared with.
+    is_tuned: np.ndarray  # (1,): whether the fit changed the backbone.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

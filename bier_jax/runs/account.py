@@ -82,7 +82,9 @@ def strangers(chosen: Candidate, judge: Judge, seen: Seen | None) -> Strangers |
     widths = itertools.accumulate(chosen.model.group_sizes)
     scores = np.hstack([nearest(new[:, :width], fitted[:, :width], 1)[0] for width in widths])
     classes = np.unique(records.labels[rows], return_inverse=True)[1]
-    return Strangers(scores, classes.astype(np.int32), np.array([len(fitted)]))
+    is_tuned = chosen.model.variables is not judge.corpus.untrained.variables
+    searched = np.array([len(fitted)])
+    return Strangers(scores, classes.astype(np.int32), searched, is_tuned=np.array([is_tuned]))
 
 
 def audit(judge: Judge, seen: Seen) -> dict[str, Any]:

@@ -65,15 +65,28 @@ def test_a_model_that_has_learnt_the_gallery_by_heart_keeps_the_promise(untraine
     first_fit = untrained.open_gallery(stored.take(slice(128))).search_vectors(earlier, 1)
     scores = np.float32([[matches[0]["score"]] for matches in first_fit])
     trained_on = np.arange(256, dtype="u8")
-    strangers = Strangers(scores, np.arange(1000), np.array([128]))
+    strangers = Strangers(scores, np.arange(1000), np.array([128]), np.array([False]))
     model = changed(untrained, tmp_path, trained_on=trained_on, strangers=strangers)
     assert 0.025 < np.mean(named(model.open_gallery(stored), new, 0.05) != "") < 0.075
     with pytest.raises(UserError, match="Train it again"):
         named(changed(model, tmp_path, strangers=None).open_gallery(stored), new, 0.05)
 
 
+def test_a_tuned_model_allows_for_strangers_that_come_nearer_than_its_own(untrained, tmp_path):
+    random = np.random.default_rng(0)
+    stored = photos_of(random.normal(size=(200, WIDTH)), 1, random)
+    new, shares = random.normal(size=(2000, WIDTH)), []
+    for is_tuned in (False, True):
+        far = Strangers(np.zeros((9, 1), "f4"), np.arange(9), np.array([9]), np.array([is_tuned]))
+        model = changed(untrained, tmp_path, trained_on=np.arange(9, dtype="u8"), strangers=far)
+        shares.append(np.mean(named(model.open_gallery(stored), new, 0.2) != ""))
+    # Three quarters of a deviation past a normal's top fifth leaves 5.6%.
+    assert 0.1 < shares[0] < 0.25 and 0.02 < shares[1] < 0.09
+
+
 def test_a_run_stores_how_near_its_unseen_classes_came(model, finished_run, photos):
-    scores, classes, (searched,) = model.model.strangers
+    scores, classes, (searched,), (is_tuned,) = model.model.strangers
+    assert is_tuned
     paths = np.array(sorted(map(str, photos.glob("*/*"))))
     vectors, tested = model.embed(paths.tolist()), np.load(finished_run / "embeddings.npz")
     # A validation class is not told from a training class here, so each score is looked for.
