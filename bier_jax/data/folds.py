@@ -6,7 +6,7 @@ import numpy as np
 
 from bier_jax.data.records import Records
 from bier_jax.data.splits import Splits
-from bier_jax.data.tasks import first_in_group
+from bier_jax.data.tasks import first_in_group, repeats
 
 _FOLDS = 5
 _ONE_KNOWN_QUERY_IN = 6
@@ -67,9 +67,9 @@ def sample(records: Records, rows: np.ndarray, count: int) -> np.ndarray:
     # A class's groups take turns, since images of one group cannot find each other.
     rows = rows[np.argsort(order[rows])]
     rows = rows[
-        np.argsort(_places(first_in_group(records.labels, records.groups)[rows]), kind="stable")
+        np.argsort(repeats(first_in_group(records.labels, records.groups)[rows]), kind="stable")
     ]
-    place, is_alone = _places(classes[rows]), np.bincount(classes[rows])[classes[rows]] == 1
+    place, is_alone = repeats(classes[rows]), np.bincount(classes[rows])[classes[rows]] == 1
     turn = np.maximum(place, _SAMPLED_PER_CLASS - 1)
     return np.sort(rows[np.lexsort((place, classes[rows], turn, is_alone))[:count]])
 
@@ -82,9 +82,3 @@ def _turns(records: Records, pool: np.ndarray, random: np.random.Generator) -> n
     classes = np.unique(records.labels[firsts], return_inverse=True)[1]
     places = np.argsort(np.lexsort((random.permutation(len(firsts)), classes)))
     return np.where(np.bincount(classes)[classes] > 1, places % _ONE_KNOWN_QUERY_IN, -1)[unit]
-
-
-def _places(keys: np.ndarray) -> np.ndarray:
-    """How many times each key has come before."""
-    order = np.argsort(keys, kind="stable")
-    return np.argsort(order) - np.searchsorted(keys[order], keys)

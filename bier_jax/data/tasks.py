@@ -94,3 +94,9 @@ def _one_per_class(members: np.ndarray, labels: np.ndarray) -> tuple[Task, ...]:
         gallery = np.sort(shuffled[np.unique(labels[shuffled], return_index=True)[1]])
         draws.append(Task(np.setdiff1d(members, gallery), gallery))
     return tuple(draws)
+
+
+def repeats(keys: np.ndarray) -> np.ndarray:
+    """How many times each key has come before."""
+    order = np.argsort(keys, kind="stable")
+    return np.argsort(order) - np.searchsorted(keys[order], keys)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import special
 
+from bier_jax.data.tasks import repeats
 from bier_jax.errors import UserError
 from bier_jax.gallery.contents import Contents
-from bier_jax.gallery.search import Searcher, repeats
+from bier_jax.gallery.search import Searcher
 from bier_jax.metrics.identification import blocks_of_scores
 from bier_jax.metrics.inputs import normalised
 

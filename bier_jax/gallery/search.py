@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bier_jax.data.tasks import repeats
 from bier_jax.gallery.approximate import Approximate
 from bier_jax.gallery.contents import Contents
 from bier_jax.metrics import expansion
@@ -109,9 +110,3 @@ class Searcher:
             best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
             scores, found = (np.take_along_axis(side, best, axis=1) for side in (scores, found))
         return list(map(Hits, scores, found))
-
-
-def repeats(keys: np.ndarray) -> np.ndarray:
-    """How many times each key has come before."""
-    order = np.argsort(keys, kind="stable")
-    return np.argsort(order) - np.searchsorted(keys[order], keys)
